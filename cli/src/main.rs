@@ -1,0 +1,3 @@
+//! The verbline program.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! The engine, sessions and transport seam of verbline.
+
+pub mod transport;

@@ -1,0 +1,1 @@
+//! Typed RPC over RDMA verbs and shared memory.

@@ -1,0 +1,1 @@
+//! A strict model of an InfiniBand adapter and fabric, for tests.

@@ -1,0 +1,1 @@
+//! Bindings to libibverbs and librdmacm, opened at run time.
