@@ -1,0 +1,226 @@
+//! The loop that moves an engine and runs its handlers, under any [`Runtime`].
+
+mod dispatch;
+mod methods;
+mod pinned;
+mod tasks;
+mod tokio_task;
+
+use std::{
+    future, mem,
+    os::fd::BorrowedFd,
+    sync::Arc,
+    task::Waker,
+    thread,
+    time::{Duration, Instant},
+};
+
+use self::dispatch::Dispatcher;
+pub(crate) use self::{
+    methods::Services, pinned::start_pinned, tasks::Running, tokio_task::start_on_tokio,
+};
+use crate::{
+    Idle,
+    engine::{Engine, Inbox, Mailbox, Parking, TIME_SLICE},
+};
+
+/// Empty turns between looks at the clock: about two microseconds, against 25 ns for a look.
+const TURNS_PER_CLOCK_READ: usize = 256;
+/// What a handler or task counts as, in empty turns.
+const TURNS_PER_JOB: usize = 4;
+/// After this long without work, the peer may be waiting for this very core.
+const IDLE_BEFORE_YIELDING_CORE: Duration = Duration::from_micros(20);
+
+/// What a [`Driver`] runs on.
+pub trait Runtime {
+    /// Whether other tasks share the thread, so that the driver should not spin without need.
+    const SHARED: bool;
+
+    /// Lets the thread's other tasks run.
+    fn pause(&mut self) -> impl Future<Output = ()> + Send;
+
+    /// Waits for `mailbox` to be raised, `fd` to be readable or `until` to pass, and returns
+    /// whether `fd` may be readable. Returning early is harmless.
+    fn sleep(
+        &mut self,
+        mailbox: &Mailbox,
+        fd: BorrowedFd<'_>,
+        until: Instant,
+    ) -> impl Future<Output = bool> + Send;
+}
+
+/// Moves one engine until its node shuts down. Dropping it stops the engine.
+pub struct Driver {
+    engine: Arc<Engine>,
+    services: Arc<Services>,
+}
+
+struct Turn {
+    jobs: usize,
+    /// Whether data moved or a job ran.
+    busy: bool,
+    woke_others: bool,
+    expects_traffic: bool,
+}
+
+impl Driver {
+    pub(crate) fn new(engine: Arc<Engine>, services: Arc<Services>) -> Self {
+        Self { engine, services }
+    }
+
+    /// Runs the engine.
+    pub async fn run<R: Runtime>(self, mut runtime: R) {
+        let engine = &*self.engine;
+        let mut dispatcher = Dispatcher::new(engine, &self.services);
+        let mut inbox = Inbox::default();
+        let mut pacer = Pacer::new(engine);
+        loop {
+            if engine.birthplace.is_elsewhere() {
+                // Even dropping the runtime's registration would act on the parent's.
+                return future::pending().await;
+            }
+            let turn = turn(engine, &mut dispatcher, &mut inbox);
+            match pacer.next(&turn, R::SHARED) {
+                Next::Turn => {}
+                Next::Pause => runtime.pause().await,
+                Next::Sleep(until) => {
+                    let readable = runtime.sleep(&engine.mailbox, engine.fd(), until).await;
+                    if !engine.birthplace.is_elsewhere() {
+                        pacer.wake(readable);
+                    }
+                }
+                Next::Stop => return,
+            }
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if !self.engine.birthplace.is_elsewhere() {
+            self.engine.update(|state| state.stop());
+            self.engine.mailbox.close();
+        }
+    }
+}
+
+/// Sends, receives, and runs whatever that made ready.
+#[inline]
+fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Inbox) -> Turn {
+    let mut state = engine.state.lock_last();
+    state.flush();
+    let moved = state.poll() | state.needs_flush();
+    let expects_traffic = state.expects_traffic();
+    if !state.inbox().is_empty() {
+        mem::swap(state.inbox(), inbox);
+    } else if !engine.mailbox.is_raised() {
+        return Turn { jobs: 0, busy: moved, woke_others: false, expects_traffic };
+    }
+    drop(state);
+
+    if engine.mailbox.is_raised() {
+        dispatcher.collect_mail(&mut inbox.ready);
+    }
+    let (woken, own) = (inbox.wakers.len(), inbox.notices.len() + inbox.ready.len());
+    inbox.wakers.drain(..).for_each(Waker::wake);
+    let mut expects_traffic = expects_traffic;
+    if own > 0 {
+        dispatcher.run(inbox);
+        let mut state = engine.state.lock();
+        state.flush();
+        expects_traffic = state.expects_traffic();
+    }
+    Turn {
+        jobs: own + woken,
+        busy: moved || own + woken > 0,
+        woke_others: woken > 0,
+        expects_traffic,
+    }
+}
+
+enum Next {
+    Turn,
+    Pause,
+    Sleep(Instant),
+    Stop,
+}
+
+/// Decides between spinning, pausing and sleeping, and runs the timers on the way.
+struct Pacer<'e> {
+    engine: &'e Engine,
+    spin: Duration,
+    turns: usize,
+    /// Whether there was work since the clock was read.
+    busy: bool,
+    idle_since: Option<Instant>,
+    slice_end: Instant,
+}
+
+impl<'e> Pacer<'e> {
+    fn new(engine: &'e Engine) -> Self {
+        let spin = match engine.idle {
+            Idle::SpinThenSleep(spin) => spin,
+            Idle::BusyPoll => Duration::MAX,
+        };
+        Self { engine, spin, turns: 0, busy: false, idle_since: None, slice_end: (engine.clock)() }
+    }
+
+    #[inline]
+    fn next(&mut self, turn: &Turn, shared: bool) -> Next {
+        self.turns += 1 + turn.jobs * TURNS_PER_JOB;
+        self.busy |= turn.busy;
+        // With nothing on its way, spinning would only take the lock from a lone caller.
+        let done = !turn.expects_traffic && (turn.woke_others || shared && turn.jobs == 0);
+        let dozing = !turn.busy && (self.idle_since.is_none() && !self.busy || self.spin.is_zero());
+        if done || dozing || self.turns >= TURNS_PER_CLOCK_READ {
+            self.look_at_clock(done || dozing, turn.woke_others)
+        } else if turn.woke_others {
+            Next::Pause
+        } else {
+            Next::Turn
+        }
+    }
+
+    #[inline(never)]
+    fn look_at_clock(&mut self, sleep_now: bool, woke_others: bool) -> Next {
+        let now = (self.engine.clock)();
+        self.turns = 0;
+        let busy = mem::take(&mut self.busy);
+        if busy {
+            self.idle_since = Some(now);
+        }
+        let idle_for = self.idle_since.map_or(Duration::MAX, |since| now - since);
+
+        let mut state = self.engine.state.lock_last();
+        if state.is_stopped() {
+            return Next::Stop;
+        }
+        let due = state.run_timers(now);
+        self.engine.promise(due);
+        let sleepy = self.spin != Duration::MAX || sleep_now && busy || !state.expects_traffic();
+        if sleepy && (sleep_now || idle_for >= self.spin) && state.park() != Parking::Awake {
+            return Next::Sleep(due);
+        }
+        drop(state);
+
+        if idle_for >= IDLE_BEFORE_YIELDING_CORE && self.spin != Duration::MAX {
+            thread::yield_now();
+        }
+        if woke_others || !busy || now >= self.slice_end {
+            self.slice_end = now + TIME_SLICE;
+            return Next::Pause;
+        }
+        Next::Turn
+    }
+
+    fn wake(&mut self, readable: bool) {
+        self.engine.mailbox.forget_sleeper();
+        let mut state = self.engine.state.lock();
+        // Somebody who wakes the driver expects traffic. A heartbeat or a timer is no reason to spin.
+        self.busy = !state.unpark();
+        self.idle_since = None;
+        if readable {
+            state.maintain((self.engine.clock)());
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! One core's links, sessions, timers and pending calls, behind one lock.
+//!
+//! An engine has no thread. Its driver usually moves it, but a lone caller polls it too, and the
+//! control thread does when the driver is held up. Nobody runs user code under the lock: what
+//! needs that goes to the [`Inbox`].
+
+mod admit;
+mod calls;
+mod client;
+mod inbox;
+mod mailbox;
+mod peers;
+mod receive;
+mod server;
+mod state;
+
+use std::{
+    mem,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+pub use self::mailbox::Mailbox;
+pub(crate) use self::{
+    admit::Plan,
+    calls::Waiter,
+    client::{Spin, TIME_SLICE, request_too_large},
+    inbox::{Caller, Inbox, Notice},
+    mailbox::Spawned,
+    peers::PeerKey,
+    state::{Parking, State},
+};
+use crate::{
+    Clock, Error, Idle, Settings, buffer::Pool, control::Postbox, fork::Birthplace,
+    lock::BiasedLock, readiness, session::TICK, transport::Lane, wire::FRAMING_ALLOWANCE,
+};
+
+pub(crate) struct Engine {
+    pub(crate) state: BiasedLock<State>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) birthplace: Birthplace,
+    pub(crate) idle: Idle,
+    /// The longest body that this node's own limit allows.
+    pub(crate) longest_body: usize,
+    pub(crate) clock: Clock,
+    born: Instant,
+    /// When the driver has promised to run the timers by, in nanoseconds from `born`.
+    due: AtomicU64,
+    readiness: OwnedFd,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        index: usize,
+        lanes: Vec<Box<dyn Lane>>,
+        settings: &Settings,
+        control: Postbox,
+        clock: Clock,
+    ) -> Result<Self, Error> {
+        let (born, pool) = (clock(), Arc::<Pool>::default());
+        Ok(Self {
+            readiness: readiness::any_of(lanes.iter().map(|lane| lane.fd()))?,
+            state: BiasedLock::new(State::new(index, lanes, settings, pool.clone(), control, born)),
+            pool,
+            mailbox: Arc::default(),
+            birthplace: Birthplace::here(),
+            idle: settings.idle,
+            longest_body: settings.max_message_size + FRAMING_ALLOWANCE,
+            clock,
+            born,
+            due: AtomicU64::new(TICK.as_nanos() as u64),
+        })
+    }
+
+    /// Readable when an armed lane has something to report.
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.readiness.as_fd()
+    }
+
+    /// Changes the state from outside the driver, and sees to what follows from the change.
+    pub(crate) fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        state.flush();
+        let wakers = mem::take(&mut state.inbox().wakers);
+        let was_parked = state.unpark();
+        drop(state);
+        wakers.into_iter().for_each(Waker::wake);
+        if was_parked {
+            self.mailbox.raise();
+        }
+        result
+    }
+
+    pub(crate) fn due(&self) -> Instant {
+        self.born + Duration::from_nanos(self.due.load(Relaxed))
+    }
+
+    pub(crate) fn promise(&self, due: Instant) {
+        self.due.store((due - self.born).as_nanos() as u64, Relaxed);
+    }
+}

@@ -1,0 +1,249 @@
+//! The engine's turn: flush, poll, timers and sleep.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    client::Solitude,
+    inbox::Inbox,
+    peers::{Chore, Hub},
+    receive::Arrivals,
+};
+use crate::{
+    Error, ErrorKind, Settings, Stats,
+    buffer::Pool,
+    control::Postbox,
+    session::{Link, TICK, Terms},
+    transport::{Doorbell, Lane},
+};
+
+pub(crate) struct State {
+    pub(super) lanes: Vec<Box<dyn Lane>>,
+    pub(super) hub: Hub,
+    pub(super) parking: Parking,
+    pub(super) solitude: Solitude,
+    pub(super) stopped: bool,
+    last_tick: Instant,
+}
+
+/// What the driver is doing, which tells others when it needs waking.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Parking {
+    Awake,
+    /// Asleep with nothing expected, so a lone caller may use the lanes without waking it.
+    Standby,
+    /// Asleep on armed lanes. Whoever else touches them must wake it to arm them again.
+    Armed,
+}
+
+impl State {
+    pub(super) fn new(
+        engine: usize,
+        lanes: Vec<Box<dyn Lane>>,
+        settings: &Settings,
+        pool: Arc<Pool>,
+        control: Postbox,
+        now: Instant,
+    ) -> Self {
+        Self {
+            hub: Hub::new(engine, lanes.len(), Terms::of(settings), pool, control),
+            lanes,
+            parking: Parking::Awake,
+            solitude: Solitude::new(settings.idle),
+            stopped: false,
+            last_tick: now,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn inbox(&mut self) -> &mut Inbox {
+        &mut self.hub.inbox
+    }
+
+    /// Takes in a bounded batch of packets, and returns whether any of them was data.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> bool {
+        let mut arrivals = Arrivals { hub: &mut self.hub, lane: 0, any_data: false };
+        for lane in &mut self.lanes {
+            if arrivals.hub.links[arrivals.lane].open > 0 {
+                lane.poll(&mut arrivals);
+            }
+            arrivals.lane += 1;
+        }
+        arrivals.any_data
+    }
+
+    #[inline]
+    pub(crate) fn needs_flush(&self) -> bool {
+        !self.hub.unflushed.is_empty() || !self.hub.chores.is_empty()
+    }
+
+    /// Sends what is waiting, as far as the links take it.
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        if self.needs_flush() {
+            self.flush_peers();
+        }
+    }
+
+    #[inline(never)]
+    fn flush_peers(&mut self) {
+        let mut unflushed = mem::take(&mut self.hub.unflushed);
+        unflushed.retain(|&index| self.flush_peer(index));
+        self.hub.unflushed = unflushed;
+        if !self.hub.chores.is_empty() {
+            self.do_chores();
+        }
+        for (lane, links) in self.lanes.iter_mut().zip(&self.hub.links) {
+            if links.open > 0 {
+                lane.flush();
+            }
+        }
+    }
+
+    /// Returns whether the peer has more to send at once.
+    fn flush_peer(&mut self, index: u32) -> bool {
+        let Some(peer) = self.hub.peers.get_mut(index as usize) else { return false };
+        if !peer.is_client && peer.has_queued_calls() {
+            self.send_queued_calls(index);
+        }
+        let peer = &mut self.hub.peers[index as usize];
+        peer.unflushed = peer.session.flush(&mut self.lanes, &self.hub.pool);
+        if peer.congested {
+            peer.relieve_congestion(index, &mut self.hub.inbox);
+        }
+        peer.unflushed
+    }
+
+    #[cold]
+    fn do_chores(&mut self) {
+        for chore in mem::take(&mut self.hub.chores) {
+            match chore {
+                Chore::SendUnsent(link) => self.send_unsent(link),
+                Chore::Close(link, how) => {
+                    self.send_unsent(link);
+                    self.hub.link(link).unsent = Vec::new();
+                    self.hub.links[link.lane].open -= 1;
+                    self.lanes[link.lane].close(link.id, how);
+                }
+            }
+        }
+    }
+
+    pub(super) fn send_unsent(&mut self, link: Link) {
+        let (lane, unsent) = (&mut self.lanes[link.lane], &mut self.hub.link(link).unsent);
+        if !unsent.is_empty()
+            && let Some(packet) = lane.reserve(link.id, unsent.len())
+        {
+            packet.copy_from_slice(&mem::take(unsent));
+            lane.commit(link.id, Doorbell::Now);
+        }
+    }
+
+    pub(crate) fn maintain_lane(&mut self, lane: usize, now: Instant) {
+        if let Some(moving) = self.lanes.get_mut(lane) {
+            moving.maintain(now, &mut Arrivals { hub: &mut self.hub, lane, any_data: false });
+        }
+    }
+
+    pub(crate) fn maintain(&mut self, now: Instant) {
+        (0..self.lanes.len()).for_each(|lane| self.maintain_lane(lane, now));
+    }
+
+    /// Runs the timers that are due, and returns when the next one is.
+    pub(crate) fn run_timers(&mut self, now: Instant) -> Instant {
+        if now >= self.last_tick + TICK {
+            self.maintain(now);
+            self.poll();
+            let elapsed = now - mem::replace(&mut self.last_tick, now);
+            self.tick(elapsed);
+        }
+        if self.hub.calls.next_sweep(now).is_some_and(|due| due <= now) {
+            self.expire_calls(now);
+        }
+        let next_tick = self.last_tick + TICK;
+        self.hub.calls.next_sweep(now).map_or(next_tick, |sweep| sweep.min(next_tick))
+    }
+
+    fn tick(&mut self, elapsed: Duration) {
+        let hub = &mut self.hub;
+        let mut silent = Vec::new();
+        for (index, peer) in &mut hub.peers {
+            peer.forget_unwanted_calls(&mut hub.calls);
+            if peer.session.is_established() && !peer.session.handle_tick(elapsed) {
+                silent.push((index as u32, peer.fault.take()));
+            } else if peer.session.needs_flush() || peer.has_queued_calls() {
+                peer.flush_later(index as u32, &mut hub.unflushed);
+            }
+        }
+        let timeout = hub.terms.peer_timeout;
+        for (index, fault) in silent {
+            let cause =
+                fault.map_or("it is stopped, dead or cut off".into(), |fault| fault.message);
+            let message = format!("the peer was silent for peer_timeout ({timeout:?}): {cause}");
+            let reason = format!("it heard nothing from this node for {timeout:?}");
+            hub.end_session(index, &Error::new(ErrorKind::PeerLost, message), &reason);
+        }
+        hub.calls.shrink_if_idle();
+    }
+
+    /// Whether anything can arrive that somebody is waiting for.
+    #[inline]
+    pub(crate) fn expects_traffic(&self) -> bool {
+        self.hub.calls.unsettled > 0 || !self.hub.clients.is_empty() || self.hub.greeting > 0
+    }
+
+    /// Records that the driver is about to sleep, unless there is work.
+    pub(crate) fn park(&mut self) -> Parking {
+        self.parking = if self.needs_flush() || !self.hub.inbox.is_empty() {
+            Parking::Awake
+        } else if !self.expects_traffic() {
+            Parking::Standby
+        } else if self.lanes.iter_mut().all(|lane| lane.arm()) {
+            Parking::Armed
+        } else {
+            Parking::Awake
+        };
+        self.parking
+    }
+
+    /// Returns whether the driver was asleep, in which case the caller must raise its mailbox.
+    #[inline]
+    pub(crate) fn unpark(&mut self) -> bool {
+        mem::replace(&mut self.parking, Parking::Awake) != Parking::Awake
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// Sends what is staged, ends every session and refuses new ones.
+    pub(crate) fn stop(&mut self) {
+        self.flush();
+        self.stopped = true;
+        let peers: Vec<_> = self.hub.peers.iter().map(|(index, _)| index as u32).collect();
+        for index in peers {
+            self.hub.end_session(index, &Error::closed(), "its node shut down");
+        }
+        self.flush();
+    }
+
+    /// Gives up the lanes of a stopped engine.
+    pub(crate) fn take_lanes(&mut self) -> Vec<Box<dyn Lane>> {
+        mem::take(&mut self.lanes)
+    }
+
+    pub(crate) fn add_to(&self, stats: &mut Stats) {
+        let hub = &self.hub;
+        stats.clients += hub.clients.len();
+        stats.links += hub.links.iter().map(|links| links.open).sum::<usize>();
+        stats.calls_made += hub.calls.in_use();
+        stats.links_replaced += hub.resumed;
+        let clients = hub.peers.iter().filter(|(_, peer)| peer.is_client);
+        stats.calls_served +=
+            clients.map(|(_, peer)| peer.session.window.unanswered() as usize).sum::<usize>();
+    }
+}

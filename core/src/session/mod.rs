@@ -1,0 +1,179 @@
+//! The conversation between two admitted nodes, which outlives the links that carry it.
+//!
+//! A session reads no clock and makes no system call. Packets and ticks go in through `handle_*`,
+//! and packets come out into the lanes that it is handed.
+
+mod assembly;
+mod channel;
+mod credit;
+mod outbound;
+mod replay;
+mod window;
+
+use std::{mem, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use self::{assembly::Assembly, channel::Channel, outbound::Outbound};
+pub(crate) use self::{
+    channel::{Lanes, Link, Packet, goodbye},
+    window::{CallWindow, Weight},
+};
+use crate::{
+    Settings,
+    buffer::Pool,
+    transport::LinkInfo,
+    wire::{FRAMING_ALLOWANCE, Frame, FrameKind, LONGEST_WHOLE, Violation},
+};
+
+/// How often sessions are checked for silence.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+/// Three heartbeats in a row can be late before a peer gives up.
+const HEARTBEATS_PER_TIMEOUT: u32 = 4;
+
+/// The limits that each end states in the handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub(crate) max_message_size: u32,
+    pub(crate) max_concurrent_calls: u32,
+    pub(crate) peer_timeout: Duration,
+}
+
+impl Terms {
+    pub(crate) fn of(settings: &Settings) -> Self {
+        Self {
+            max_message_size: settings.max_message_size as u32,
+            max_concurrent_calls: settings.max_concurrent_calls as u32,
+            peer_timeout: settings.peer_timeout,
+        }
+    }
+}
+
+/// Whether a message is expected to have company soon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Alone,
+    Batched,
+}
+
+/// The default is a session that is not established: its window admits no call.
+#[derive(Default)]
+pub(crate) struct Session {
+    pub(crate) channel: Channel,
+    pub(crate) window: CallWindow,
+    pub(crate) assembly: Assembly,
+    outbound: Outbound,
+    /// The smaller of the two ends' size limits, with the framing allowance.
+    longest_body: usize,
+    heartbeat: Duration,
+    timeout: Duration,
+    quiet_for: Duration,
+    unheard_for: Duration,
+}
+
+impl Session {
+    pub(crate) fn new(ours: Terms, theirs: Terms, we_serve: bool) -> Self {
+        let limit = ours.max_message_size.min(theirs.max_message_size);
+        let longest_body = limit as usize + FRAMING_ALLOWANCE;
+        let server = if we_serve { ours } else { theirs };
+        Self {
+            window: CallWindow::new(server.max_concurrent_calls, longest_body),
+            longest_body,
+            heartbeat: theirs.peer_timeout / HEARTBEATS_PER_TIMEOUT,
+            timeout: ours.peer_timeout,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn attach(
+        &mut self,
+        link: Link,
+        info: &LinkInfo,
+        peer_received: u32,
+        speak_first: bool,
+    ) -> Result<(), Violation> {
+        self.outbound.fit(info);
+        self.channel.attach(link, info, peer_received, speak_first)
+    }
+
+    #[inline]
+    pub(crate) fn is_established(&self) -> bool {
+        self.longest_body != 0
+    }
+
+    #[inline]
+    pub(crate) fn longest_body(&self) -> usize {
+        self.longest_body
+    }
+
+    /// Bytes that wait for credit or room on the link.
+    #[inline]
+    pub(crate) fn backlog(&self) -> usize {
+        self.outbound.backlog()
+    }
+
+    #[inline]
+    pub(crate) fn needs_flush(&self) -> bool {
+        !self.outbound.is_empty() || self.channel.has_housekeeping()
+    }
+
+    /// Sends or queues a message, and returns whether it is on its way. A large body is taken.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        lanes: &mut Lanes,
+        kind: FrameKind,
+        call: u32,
+        body: &mut Vec<u8>,
+        pace: Pace,
+    ) -> bool {
+        if body.len() > LONGEST_WHOLE {
+            self.outbound.queue_large(call, mem::take(body));
+            return false;
+        }
+        let frame = Frame { kind, call, body };
+        if pace == Pace::Alone && self.outbound.send_alone(&mut self.channel, lanes, frame) {
+            return true;
+        }
+        self.outbound.stage(&mut self.channel, lanes, frame);
+        false
+    }
+
+    pub(crate) fn begin_assembly(
+        &mut self,
+        frame: Frame<'_>,
+        pool: &Pool,
+    ) -> Result<(), Violation> {
+        self.assembly.begin(frame, self.longest_body, pool)
+    }
+
+    pub(crate) fn cancel(&mut self, lanes: &mut Lanes, call: u32) {
+        self.outbound.cancel(&mut self.channel, lanes, call);
+    }
+
+    /// Commits what the link will take, and returns whether it would take more. The lanes need a
+    /// flush afterwards.
+    pub(crate) fn flush(&mut self, lanes: &mut Lanes, pool: &Pool) -> bool {
+        self.channel.replay(lanes);
+        let more = self.outbound.flush(&mut self.channel, lanes, pool);
+        self.channel.settle_ack(lanes);
+        more
+    }
+
+    /// Asks for a heartbeat if one is due, and returns whether the peer still counts as alive.
+    pub(crate) fn handle_tick(&mut self, elapsed: Duration) -> bool {
+        let (spoke, heard) = self.channel.handle_tick();
+        self.quiet_for = if spoke { Duration::ZERO } else { self.quiet_for + elapsed };
+        // Time in which this process did not run is not held against the peer.
+        let unheard_for = self.unheard_for + elapsed.min(2 * TICK);
+        self.unheard_for = if heard { Duration::ZERO } else { unheard_for };
+
+        if self.quiet_for + TICK >= self.heartbeat {
+            self.channel.request_ack();
+            self.channel.release_memory();
+            self.outbound.release_memory();
+        }
+        // The last packet can precede the tick that saw it by one tick, and this one can be late.
+        self.unheard_for + 2 * TICK < self.timeout
+    }
+}

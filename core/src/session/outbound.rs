@@ -1,0 +1,159 @@
+//! Packs a session's messages into packets: small ones together, large ones in pieces.
+
+use std::{collections::VecDeque, mem};
+
+use super::channel::{Channel, Lanes};
+use crate::{
+    buffer::Pool,
+    transport::{Doorbell, LinkInfo, MIN_PACKET},
+    wire::{Frame, FrameKind, HEADER},
+};
+
+/// How much of a large message one flush sends, which bounds how long it holds the engine.
+const PIECES_PER_FLUSH: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Outbound {
+    /// Frames that will share the next packet.
+    staged: Vec<u8>,
+    /// Packets that the link has not taken. They go before `staged`.
+    refused: VecDeque<Vec<u8>>,
+    /// Sent in order, and only when no small message waits.
+    large: VecDeque<Large>,
+    /// Bytes in `refused` and `large`.
+    backlog: usize,
+    burst: usize,
+    piece: usize,
+}
+
+struct Large {
+    call: u32,
+    body: Vec<u8>,
+    /// Bytes sent, once the message has been announced.
+    sent: Option<usize>,
+    /// A cancellation that must not overtake its request.
+    cancel_after: bool,
+}
+
+impl Outbound {
+    /// Adopts a link's sizes. Packets that may be replayed must fit whichever link comes next.
+    pub(super) fn fit(&mut self, info: &LinkInfo) {
+        let max_packet = if info.budget.is_some() { MIN_PACKET } else { info.max_packet };
+        self.burst = info.burst.min(max_packet) - HEADER;
+        self.piece = max_packet - 2 * HEADER;
+    }
+
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        self.backlog
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.staged.is_empty() && self.backlog == 0
+    }
+
+    /// Sends a frame in a packet of its own, unless it would overtake another.
+    #[inline]
+    pub(super) fn send_alone(
+        &mut self,
+        channel: &mut Channel,
+        lanes: &mut Lanes,
+        frame: Frame<'_>,
+    ) -> bool {
+        self.staged.is_empty()
+            && self.refused.is_empty()
+            && channel.send(lanes, &frame.header(), frame.body, Doorbell::Now)
+    }
+
+    /// Adds a frame to the next packet, sending that first if it is full.
+    #[inline]
+    pub(super) fn stage(&mut self, channel: &mut Channel, lanes: &mut Lanes, frame: Frame<'_>) {
+        if self.staged.len() + HEADER + frame.body.len() > self.burst {
+            self.seal(channel, lanes);
+        }
+        self.staged.extend_from_slice(&frame.header());
+        self.staged.extend_from_slice(frame.body);
+    }
+
+    #[inline(never)]
+    fn seal(&mut self, channel: &mut Channel, lanes: &mut Lanes) {
+        if !self.send_staged(channel, lanes, Doorbell::Now) {
+            self.backlog += self.staged.len();
+            self.refused.push_back(mem::take(&mut self.staged));
+        }
+    }
+
+    /// Returns whether nothing is left staged.
+    fn send_staged(&mut self, channel: &mut Channel, lanes: &mut Lanes, bell: Doorbell) -> bool {
+        let sent = self.staged.is_empty()
+            || self.refused.is_empty() && channel.send(lanes, &[], &self.staged, bell);
+        if sent {
+            self.staged.clear();
+        }
+        sent
+    }
+
+    pub(super) fn queue_large(&mut self, call: u32, body: Vec<u8>) {
+        self.backlog += body.len();
+        self.large.push_back(Large { call, body, sent: None, cancel_after: false });
+    }
+
+    pub(super) fn cancel(&mut self, channel: &mut Channel, lanes: &mut Lanes, call: u32) {
+        match self.large.iter_mut().find(|large| large.call == call) {
+            Some(large) => large.cancel_after = true,
+            None => self.stage(channel, lanes, Frame { kind: FrameKind::Cancel, call, body: &[] }),
+        }
+    }
+
+    /// Sends what the link will take, and returns whether it would take more.
+    pub(super) fn flush(&mut self, channel: &mut Channel, lanes: &mut Lanes, pool: &Pool) -> bool {
+        while let Some(packet) = self.refused.front() {
+            if !channel.send(lanes, &[], packet, Doorbell::Later) {
+                return false;
+            }
+            self.backlog -= packet.len();
+            self.refused.pop_front();
+        }
+        self.send_staged(channel, lanes, Doorbell::Later)
+            && (0..PIECES_PER_FLUSH).all(|_| self.send_piece(channel, lanes, pool))
+    }
+
+    /// Returns whether there may be more to send at once.
+    fn send_piece(&mut self, channel: &mut Channel, lanes: &mut Lanes, pool: &Pool) -> bool {
+        const BEGIN: usize = HEADER + size_of::<u32>();
+        let Some(large) = self.large.front_mut() else { return false };
+        let (call, total) = (large.call, (large.body.len() as u32).to_le_bytes());
+        // The announcement shares a packet with the first piece.
+        let announce = if large.sent.is_none() { BEGIN } else { 0 };
+        let start = large.sent.unwrap_or(0);
+        let end = large.body.len().min(start + self.piece - announce);
+        let piece = Frame { kind: FrameKind::Piece, call, body: &large.body[start..end] };
+
+        let mut head = [0; BEGIN + HEADER];
+        head[..HEADER]
+            .copy_from_slice(&Frame { kind: FrameKind::Begin, call, body: &total }.header());
+        head[HEADER..BEGIN].copy_from_slice(&total);
+        head[BEGIN..].copy_from_slice(&piece.header());
+        if !channel.send(lanes, &head[BEGIN - announce..], piece.body, Doorbell::Later) {
+            return false;
+        }
+        self.backlog -= end - start;
+        large.sent = Some(end);
+
+        if let Some(large) = self.large.pop_front_if(|large| end == large.body.len()) {
+            pool.give(large.body);
+            if large.cancel_after {
+                self.cancel(channel, lanes, call);
+                return self.send_staged(channel, lanes, Doorbell::Later);
+            }
+        }
+        true
+    }
+
+    pub(super) fn release_memory(&mut self) {
+        self.staged.shrink_to_fit();
+        self.refused.shrink_to_fit();
+        self.large.shrink_to_fit();
+    }
+}
