@@ -1,1 +1,23 @@
-//! The shared-memory transport of verbline.
+//! The shared-memory transport of verbline, for processes of one user on one host.
+//!
+//! A link is a Unix socket in the abstract namespace and two rings in sealed memfds, which are
+//! passed over it. None has a name in a file system, so nothing is left behind and the size of
+//! `/dev/shm` does not matter. Afterwards the socket only wakes a sleeping peer and reports death.
+
+mod connector;
+mod lane;
+mod mapping;
+mod names;
+mod offer;
+mod ring;
+
+pub use connector::SharedMemory;
+use verbline_core::transport::{Fault, FaultKind};
+
+/// Describes a failed system call.
+fn failed(doing: &str) -> impl Fn(rustix::io::Errno) -> Fault {
+    move |cause| {
+        let fix = if cause == rustix::io::Errno::MFILE { "; raise `ulimit -n`" } else { "" };
+        Fault::new(FaultKind::Resources, format!("cannot {doing}: {cause}{fix}"))
+    }
+}
