@@ -1,0 +1,65 @@
+//! The server's side of a typed method.
+
+use std::{
+    marker::PhantomData,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use verbline_core::{Handler, HandlerError, Writer};
+
+use crate::codec::{decode, encode};
+
+/// A handler that gives the decoded arguments to `method`, and its result to `to_wire`.
+pub fn handler<'s, A, F, W>(
+    method: impl Fn(A) -> F + Send + 's,
+    to_wire: impl Fn(F::Output) -> W + Send + 's,
+) -> Box<dyn Handler + 's>
+where
+    A: DeserializeOwned + 's,
+    F: Future + Send + 's,
+    W: Serialize,
+{
+    Box::new(Slot { method, to_wire, future: Box::pin(None), arguments: PhantomData })
+}
+
+/// Each call's future is pinned in the place of the one before.
+struct Slot<M, T, F, A> {
+    method: M,
+    to_wire: T,
+    future: Pin<Box<Option<F>>>,
+    arguments: PhantomData<fn(A)>,
+}
+
+impl<M, T, F, A, W> Handler for Slot<M, T, F, A>
+where
+    M: Fn(A) -> F + Send,
+    T: Fn(F::Output) -> W + Send,
+    F: Future + Send,
+    A: DeserializeOwned,
+    W: Serialize,
+{
+    fn start(
+        &mut self,
+        request: &[u8],
+        cx: &mut Context<'_>,
+        reply: &mut Writer<'_>,
+    ) -> Poll<Result<(), HandlerError>> {
+        let arguments = decode(request).map_err(HandlerError::Request)?;
+        self.future.set(Some((self.method)(arguments)));
+        self.resume(cx, reply)
+    }
+
+    #[inline(always)]
+    fn resume(
+        &mut self,
+        cx: &mut Context<'_>,
+        reply: &mut Writer<'_>,
+    ) -> Poll<Result<(), HandlerError>> {
+        let future = self.future.as_mut().as_pin_mut().expect("a call has been started");
+        let result = (self.to_wire)(ready!(future.poll(cx)));
+        self.future.set(None);
+        Poll::Ready(encode(&result, reply).map_err(HandlerError::Reply))
+    }
+}

@@ -1,0 +1,135 @@
+//! The settings of a node.
+
+use std::{net::IpAddr, time::Duration};
+
+use verbline_core::{ClusterKey, Engines, Error, Idle, Settings, transport::Transport};
+use verbline_ib::Rdma;
+use verbline_shm::SharedMemory;
+
+use crate::Node;
+
+/// Configures and starts a [`Node`]. The defaults need no tuning.
+#[derive(Clone, Debug, Default)]
+#[must_use = "a builder does nothing until it is started"]
+pub struct Builder {
+    settings: Settings,
+    rdma: verbline_ib::Options,
+    listen: Vec<String>,
+    trusted_network: bool,
+}
+
+impl Builder {
+    /// Accepts peers at `address`, as [`Node::listen`] does. May be repeated.
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.listen.push(address.into());
+        self
+    }
+
+    /// Talks only to peers that prove this key, whichever end dials.
+    pub fn key(mut self, key: ClusterKey) -> Self {
+        self.settings.key = Some(key);
+        self
+    }
+
+    /// States that everybody who can reach this node may call it, so that it may listen beyond
+    /// loopback without a [`key`](Self::key).
+    pub fn trusted_network(mut self, trusted: bool) -> Self {
+        self.trusted_network = trusted;
+        self
+    }
+
+    /// Offers a local address, and so a port of an adapter, for RDMA connections to start from. May
+    /// be repeated. By default the routing table chooses.
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.rdma.sources.push(address);
+        self
+    }
+
+    /// Runs one engine on each of these cores, on a pinned thread of its own, instead of on the
+    /// caller's tokio runtime. Connections are spread over the engines.
+    ///
+    /// Calls are fastest when made on those threads, through [`Node::spawn`].
+    pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
+        self.settings.engines = Engines::Pinned(cores.into_iter().collect());
+        self
+    }
+
+    /// Runs this many engines as tasks of the caller's tokio runtime. The default is one.
+    ///
+    /// The handlers of one engine run one at a time between awaits, so a server whose handlers
+    /// compute wants one engine for each worker thread.
+    pub fn engines(mut self, tasks: usize) -> Self {
+        self.settings.engines = Engines::Tokio(tasks);
+        self
+    }
+
+    /// What an engine does without work. By default it spins for 250 us and then sleeps.
+    pub fn idle(mut self, idle: Idle) -> Self {
+        self.settings.idle = idle;
+        self
+    }
+
+    /// How long a call may take, unless its connection or the call says otherwise. The default is
+    /// 10 s.
+    pub fn call_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.call_timeout = timeout;
+        self
+    }
+
+    /// How long a connection may take to be made and admitted, at either end. The default is 5 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.connect_timeout = timeout;
+        self
+    }
+
+    /// How long a peer may be silent before it counts as lost. The default is 3 s, and the least
+    /// 1 s. A peer that is only busy in a handler is not silent.
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.peer_timeout = timeout;
+        self
+    }
+
+    /// The most bytes that the arguments or the result of a call may encode to. The smaller of the
+    /// two ends' limits applies. The default is 256 MiB, and the most 3 GiB.
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.settings.max_message_size = bytes;
+        self
+    }
+
+    /// How many calls of one connection this node serves at once. Further calls wait at the
+    /// client. The default is 16,384.
+    pub fn max_concurrent_calls(mut self, calls: usize) -> Self {
+        self.settings.max_concurrent_calls = calls;
+        self
+    }
+
+    /// How many peers may be connecting and not yet admitted. Further ones are turned away, and
+    /// try again. The default is 128.
+    pub fn max_half_open(mut self, links: usize) -> Self {
+        self.settings.max_half_open = links;
+        self
+    }
+
+    /// Starts the node.
+    ///
+    /// # Panics
+    ///
+    /// If the node runs on a tokio runtime that has its I/O or time driver turned off.
+    pub async fn start(self) -> Result<Node, Error> {
+        let rdma = Rdma::new(self.rdma.clone())?;
+        self.start_with_rdma(rdma).await
+    }
+
+    /// Starts the node over another implementation of verbs, such as the adapter model.
+    #[doc(hidden)]
+    pub async fn start_with_rdma(self, rdma: impl Transport + 'static) -> Result<Node, Error> {
+        let transports: Vec<Box<dyn Transport>> =
+            vec![Box::new(SharedMemory::new()?), Box::new(rdma)];
+        let node =
+            Node::new(verbline_core::Node::start(self.settings, transports)?, self.trusted_network);
+        for address in &self.listen {
+            node.listen(address).await?;
+        }
+        Ok(node)
+    }
+}
