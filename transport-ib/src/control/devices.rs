@@ -1,0 +1,221 @@
+//! The devices in use and their pools, from first use to failure or removal.
+
+use std::{io, sync::Arc, time::Instant};
+
+use rustc_hash::FxHashMap;
+use verbline_core::transport::{Fault, Host, ReceiveBudget};
+use verbline_ib_sys::*;
+
+use super::{Rdma, connections::Connection, unwatch, watch};
+use crate::{
+    explain,
+    greeting::Greeting,
+    mail::{ConnectionKey, Notice, Order, PoolKey},
+    pool::Pool,
+    verbs::{AsyncEvent, CmEvent, CmId, ContextId, Device, Queues, Subscription},
+};
+
+pub(super) struct DeviceEntry {
+    events: Subscription,
+    /// Its events can no longer be read.
+    deaf: bool,
+    /// It takes no new links, and goes with its last pool.
+    retired: bool,
+}
+
+/// The control side's share of a pool. It outlives the lane's, so that the slow destruction
+/// happens on the control thread.
+pub(super) struct PoolEntry {
+    pub(super) queues: Arc<Queues>,
+    pub(super) budget: Arc<ReceiveBudget>,
+    /// By QP number.
+    pub(super) connections: FxHashMap<u32, ConnectionKey>,
+    engine: usize,
+    /// It takes no new links, and goes with its last one.
+    retired: bool,
+}
+
+impl PoolEntry {
+    fn is_on(&self, context: ContextId) -> bool {
+        self.queues.device().id() == context
+    }
+}
+
+impl Rdma {
+    /// The pool of `engine` on the device of `id`, made on first use.
+    pub(super) fn pool_for(&mut self, id: &Arc<CmId>, engine: usize) -> Result<PoolKey, Fault> {
+        let device = self.device_for(id)?;
+        let fits = |pool: &PoolEntry| pool.engine == engine && pool.is_on(device.id());
+        if let Some((key, _)) = self.pools.iter().find(|(_, pool)| fits(pool) && !pool.retired) {
+            return Ok(key);
+        }
+        let key = self.pools.vacant_key();
+        let pool = Pool::new(key, &device, engine, self.options.pool_bytes, &self.notifier)?;
+        watch(&self.engines[engine].epoll, pool.queues.fd())
+            .map_err(|error| explain::cannot("watch a completion queue", error))?;
+        tracing::debug!(device = device.name(), engine, shape = ?pool.shape, "made an RDMA pool");
+        self.pools.insert(PoolEntry {
+            queues: pool.queues.clone(),
+            budget: Arc::new(ReceiveBudget::new(pool.shape.receive_buffers as u32)),
+            connections: FxHashMap::default(),
+            engine,
+            retired: false,
+        });
+        self.engines[engine].send(Order::AddPool(pool));
+        Ok(key)
+    }
+
+    fn device_for(&mut self, id: &Arc<CmId>) -> Result<Arc<Device>, Fault> {
+        match self.device_entry(id.context()) {
+            Some(entry) if entry.retired => Err(explain::lost("the RDMA device is going away")),
+            Some(entry) => Ok(entry.events.device().clone()),
+            None => self.open_device(id).map_err(|error| match error.kind() {
+                io::ErrorKind::Unsupported => explain::unavailable(error.to_string()),
+                _ => explain::cannot("open the RDMA device", error),
+            }),
+        }
+    }
+
+    fn open_device(&mut self, id: &Arc<CmId>) -> io::Result<Arc<Device>> {
+        let device = Device::open(id)?;
+        let events = Subscription::new(device.clone(), self.notifier.clone())?;
+        watch(&self.epoll, device.async_fd())?;
+        self.devices.push(DeviceEntry { events, deaf: false, retired: false });
+        Ok(device)
+    }
+
+    fn device_entry(&mut self, context: Option<ContextId>) -> Option<&mut DeviceEntry> {
+        self.devices.iter_mut().find(|entry| Some(entry.events.device().id()) == context)
+    }
+
+    pub(super) fn distribute_async_events(&mut self) {
+        for entry in self.devices.iter_mut().filter(|entry| !entry.deaf) {
+            if entry.events.distribute().is_err() {
+                let device = entry.events.device();
+                entry.deaf = true;
+                unwatch(&self.epoll, device.async_fd());
+                self.notifier.send(Notice::Device(device.id(), AsyncEvent::DeviceFailed));
+            }
+        }
+    }
+
+    /// The event may be about another node's object.
+    pub(super) fn on_async_event(
+        &mut self,
+        context: ContextId,
+        event: AsyncEvent,
+        now: Instant,
+        host: &mut dyn Host,
+    ) {
+        let Some(entry) = self.device_entry(Some(context)) else { return };
+        let device = entry.events.device().clone();
+        let fault = |what: &str| explain::lost(format!("{} {what}", device.name()));
+        let mut pools = self.pools.iter().filter(|(_, pool)| pool.is_on(context));
+        let mut owner_of = |qp| pools.find_map(|(_, pool)| pool.connections.get(&qp).copied());
+        match event {
+            AsyncEvent::FirstPacket(qp) => {
+                let Some(key) = owner_of(qp) else { return };
+                self.on_early_data(key);
+            }
+            AsyncEvent::LastReceive(qp) => {
+                let Some(key) = owner_of(qp) else { return };
+                self.on_last_receive(key, now, host);
+            }
+            AsyncEvent::QpFailed(qp) => {
+                let Some(key) = owner_of(qp) else { return };
+                self.fail(key, fault("reported a fatal error on the queue pair"), host);
+            }
+            AsyncEvent::QueueFailed(at) => {
+                let Some((key, _)) = pools.find(|(_, p)| p.queues.has_queue_at(at)) else { return };
+                self.retire_pool(key, &fault("reported a fatal error on a shared queue"), host);
+            }
+            // The event may be from before this node's time.
+            AsyncEvent::PortDown(port) if device.port(port).is_ok_and(is_active) => {}
+            AsyncEvent::PortDown(port) => {
+                let on_port =
+                    |c: &Connection| c.id.context() == Some(context) && c.id.port() == port;
+                let fault = fault(&format!("port {port} went down: check its cable and switch"));
+                self.fail_all(on_port, &fault, host);
+            }
+            AsyncEvent::DeviceFailed => {
+                self.retire_device(context, "failed: see the kernel's log", host);
+            }
+        }
+    }
+
+    pub(super) fn on_device_removal(&mut self, context: Option<ContextId>, host: &mut dyn Host) {
+        self.device_was_removed = true;
+        if let Some(context) = context {
+            self.retire_device(context, "was removed", host);
+        }
+    }
+
+    /// An anchor's connection is over, so the peer is sent away if it answers after all.
+    pub(super) fn on_anchor_event(&mut self, event: &CmEvent) {
+        let anchor =
+            self.device_entry(event.context).and_then(|entry| entry.events.device().anchor());
+        let Some(anchor) = anchor.filter(|anchor| anchor.address() == event.id) else { return };
+        match event.kind {
+            RDMA_CM_EVENT_CONNECT_RESPONSE => anchor.reject(Greeting::Busy),
+            RDMA_CM_EVENT_ESTABLISHED => anchor.disconnect(),
+            _ => {}
+        }
+    }
+
+    fn retire_device(&mut self, context: ContextId, what: &str, host: &mut dyn Host) {
+        let Some(entry) = self.device_entry(Some(context)).filter(|e| !e.retired) else { return };
+        entry.retired = true;
+        let fault = explain::lost(format!("{} {what}", entry.events.device().name()));
+        tracing::warn!(%fault, "closing the links of an RDMA device");
+        for (_, pool) in &mut self.pools {
+            pool.retired |= pool.is_on(context);
+        }
+        self.fail_all(|connection| connection.id.context() == Some(context), &fault, host);
+    }
+
+    /// The next link of that engine and device gets a new pool.
+    pub(super) fn retire_pool(&mut self, key: PoolKey, fault: &Fault, host: &mut dyn Host) {
+        let Some(pool) = self.pools.get_mut(key).filter(|pool| !pool.retired) else { return };
+        pool.retired = true;
+        tracing::warn!(%fault, "closing the links of an RDMA pool");
+        let in_pool = |c: &Connection| c.endpoint.as_ref().is_some_and(|end| end.name.pool == key);
+        self.fail_all(in_pool, fault, host);
+    }
+
+    fn fail_all(&mut self, hit: impl Fn(&Connection) -> bool, fault: &Fault, host: &mut dyn Host) {
+        for key in self.connections.matching(hit) {
+            self.fail(key, fault.clone(), host);
+        }
+    }
+
+    /// Destroys the retired pools and devices that nothing uses any more.
+    pub(super) fn release_retired(&mut self, host: &mut dyn Host) {
+        self.pools.retain(|key, pool| {
+            let unused = pool.retired && pool.connections.is_empty();
+            if unused {
+                unwatch(&self.engines[pool.engine].epoll, pool.queues.fd());
+                self.engines[pool.engine].send(Order::RemovePool(key));
+                self.engines.deliver(host);
+            }
+            !unused
+        });
+        self.devices.retain(|entry| {
+            let device = entry.events.device();
+            let unused = entry.retired && !self.pools.iter().any(|(_, p)| p.is_on(device.id()));
+            if unused {
+                unwatch(&self.epoll, device.async_fd());
+            }
+            !unused
+        });
+        if !self.devices.iter().any(|entry| entry.retired)
+            && std::mem::take(&mut self.device_was_removed)
+            && let Some(channel) = &self.channel
+        {
+            channel.close_removed_devices();
+        }
+    }
+}
+
+fn is_active(port: ibv_port_attr) -> bool {
+    port.state == IBV_PORT_ACTIVE
+}

@@ -1,0 +1,80 @@
+//! Listening ids, which come back when their device does.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use verbline_core::transport::Fault;
+
+use crate::{
+    explain,
+    verbs::{CmId, EventChannel, IdAddress},
+};
+
+/// Nothing announces a new device, so a listener that lost its own keeps trying.
+const REBIND_INTERVAL: Duration = Duration::from_millis(500);
+
+struct Listener {
+    address: SocketAddr,
+    /// `None` while its device is away. A wildcard listener follows the devices by itself.
+    id: Option<CmId>,
+}
+
+#[derive(Default)]
+pub(super) struct Listeners {
+    listeners: Vec<Listener>,
+    next_rebind: Option<Instant>,
+}
+
+impl Listeners {
+    /// Returns `address` with its port filled in.
+    pub(super) fn add(
+        &mut self,
+        channel: &Arc<EventChannel>,
+        mut address: SocketAddr,
+    ) -> Result<SocketAddr, Fault> {
+        let id =
+            listen(channel, address).map_err(|error| explain::cannot_listen(address, error))?;
+        if let Some(bound) = id.local_address() {
+            address.set_port(bound.port());
+        }
+        self.listeners.push(Listener { address, id: Some(id) });
+        Ok(address)
+    }
+
+    /// The device of `id` is gone, or its address has moved to another.
+    pub(super) fn on_unbound(&mut self, id: IdAddress, now: Instant) {
+        for listener in &mut self.listeners {
+            if listener.id.take_if(|own| own.address() == id).is_some() {
+                tracing::warn!(address = %listener.address, "an RDMA listener lost its device");
+                self.next_rebind = Some(now + REBIND_INTERVAL);
+            }
+        }
+    }
+
+    pub(super) fn rebind(&mut self, channel: &Arc<EventChannel>, now: Instant) {
+        if self.next_rebind.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        for listener in self.listeners.iter_mut().filter(|listener| listener.id.is_none()) {
+            listener.id = listen(channel, listener.address).ok();
+            match listener.id {
+                Some(_) => tracing::info!(address = %listener.address, "an RDMA listener is back"),
+                None => self.next_rebind = Some(now + REBIND_INTERVAL),
+            }
+        }
+    }
+
+    pub(super) fn next_rebind(&self) -> Option<Instant> {
+        self.next_rebind
+    }
+}
+
+fn listen(channel: &Arc<EventChannel>, address: SocketAddr) -> io::Result<CmId> {
+    let id = channel.create_id()?;
+    id.listen(address)?;
+    Ok(id)
+}

@@ -1,0 +1,279 @@
+//! The rdma_cm event channel and its ids.
+
+use std::{
+    ffi::c_int,
+    io,
+    net::SocketAddr,
+    os::fd::BorrowedFd,
+    ptr::{self, NonNull},
+    slice,
+    sync::Arc,
+};
+
+use socket2::SockAddr;
+use verbline_ib_sys::*;
+
+use super::{
+    ContextId, Owned, QueuePair, check,
+    queue_pair::{RETRIES, RNR_RETRIES},
+    set_nonblocking,
+};
+use crate::{fork, greeting::Greeting};
+
+/// The kernel's default maximum.
+const BACKLOG: c_int = 1024;
+/// Short, because the kernel may look at a late neighbour entry only when this expires. Both
+/// resolutions are repeated until the dial's own deadline.
+const ADDRESS_TIMEOUT_MS: c_int = 500;
+/// On InfiniBand this is a query to the subnet manager, which is slow while a large job starts.
+const ROUTE_TIMEOUT_MS: c_int = 2000;
+
+/// Tells live ids apart.
+pub(crate) type IdAddress = usize;
+
+/// An event, copied out and already acknowledged.
+pub(crate) struct CmEvent {
+    pub(crate) id: IdAddress,
+    pub(crate) context: Option<ContextId>,
+    pub(crate) kind: rdma_cm_event_type,
+    pub(crate) status: i32,
+    pub(crate) greeting: Option<Greeting>,
+    /// The new id of a connection request.
+    pub(crate) request: Option<CmId>,
+}
+
+pub(crate) struct EventChannel {
+    api: &'static Api,
+    raw: NonNull<rdma_event_channel>,
+}
+
+// SAFETY: the channel is only a descriptor.
+unsafe impl Send for EventChannel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for EventChannel {}
+
+impl EventChannel {
+    pub(crate) fn open(api: &'static Api) -> io::Result<Arc<Self>> {
+        // SAFETY: no preconditions.
+        let raw = NonNull::new(unsafe { (api.rdma_create_event_channel)() });
+        let channel = Self { api, raw: raw.ok_or_else(io::Error::last_os_error)? };
+        set_nonblocking(channel.fd())?;
+        Ok(Arc::new(channel))
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open while the channel lives.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
+    }
+
+    pub(crate) fn create_id(self: &Arc<Self>) -> io::Result<CmId> {
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel is live, and on success `id` is a new id on it.
+        unsafe {
+            let channel = self.raw.as_ptr();
+            check((self.api.rdma_create_id)(channel, &mut id, ptr::null_mut(), RDMA_PS_TCP))?;
+            self.own(id)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `id` is on this channel and has no owner yet.
+    unsafe fn own(self: &Arc<Self>, id: *mut rdma_cm_id) -> io::Result<CmId> {
+        // SAFETY: the id holds the channel alive.
+        let raw = unsafe { Owned::new(id, self.api.rdma_destroy_id) }?;
+        Ok(CmId { raw, channel: self.clone() })
+    }
+
+    pub(crate) fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event, its id and its private data are valid until it is acknowledged.
+        unsafe {
+            check((self.api.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw)).ok()?;
+            let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
+            let private_data =
+                NonNull::new(param.conn.private_data.cast::<u8>().cast_mut()).map(|data| {
+                    slice::from_raw_parts(data.as_ptr(), param.conn.private_data_len.into())
+                });
+            let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
+            let event = CmEvent {
+                id: id.addr(),
+                context: ContextId::of((*id).verbs),
+                kind,
+                status,
+                greeting: private_data.and_then(Greeting::decode),
+                request: if is_request { self.own(id).ok() } else { None },
+            };
+            (self.api.rdma_ack_cm_event)(raw);
+            Some(event)
+        }
+    }
+
+    /// Has librdmacm close the contexts of removed devices, which it does only while listing the
+    /// devices. The kernel cannot finish removing a software device until then.
+    pub(crate) fn close_removed_devices(&self) {
+        let mut count = 0;
+        // SAFETY: the list goes straight back to the library.
+        unsafe {
+            let list = (self.api.rdma_get_devices)(&mut count);
+            if !list.is_null() {
+                (self.api.rdma_free_devices)(list);
+            }
+        }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        if !fork::in_child() {
+            // SAFETY: every id holds the channel alive, so none is left.
+            unsafe { (self.api.rdma_destroy_event_channel)(self.raw.as_ptr()) }
+        }
+    }
+}
+
+/// An id with no QP attached: we make and move the QP ourselves.
+pub(crate) struct CmId {
+    raw: Owned<rdma_cm_id>,
+    channel: Arc<EventChannel>,
+}
+
+impl CmId {
+    pub(super) fn api(&self) -> &'static Api {
+        self.channel.api
+    }
+
+    pub(super) fn fields(&self) -> &rdma_cm_id {
+        // SAFETY: the id is live. The library writes to it only inside calls on this id or its
+        // channel, which the control thread alone makes, never while it holds this reference.
+        unsafe { self.raw.raw.as_ref() }
+    }
+
+    pub(crate) fn address(&self) -> IdAddress {
+        self.raw.as_ptr().addr()
+    }
+
+    /// `None` until the id is bound to a device.
+    pub(crate) fn context(&self) -> Option<ContextId> {
+        ContextId::of(self.fields().verbs)
+    }
+
+    pub(crate) fn port(&self) -> u8 {
+        self.fields().port_num
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        // SAFETY: the storage spans the whole union.
+        socket_address(unsafe { &self.fields().route.addr.__bindgen_anon_1.src_storage })
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        // SAFETY: the storage spans the whole union.
+        socket_address(unsafe { &self.fields().route.addr.__bindgen_anon_2.dst_storage })
+    }
+
+    pub(crate) fn listen(&self, address: SocketAddr) -> io::Result<()> {
+        let address = SockAddr::from(address);
+        // SAFETY: the id is live, and the address is only read.
+        unsafe {
+            check((self.api().rdma_bind_addr)(self.raw.as_ptr(), c_address(&address)))?;
+            check((self.api().rdma_listen)(self.raw.as_ptr(), BACKLOG))
+        }
+    }
+
+    pub(crate) fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        target: SocketAddr,
+    ) -> io::Result<()> {
+        let (source, target) = (source.map(SockAddr::from), SockAddr::from(target));
+        let (from, to) = (source.as_ref().map_or(ptr::null_mut(), c_address), c_address(&target));
+        // SAFETY: the id is live, and the addresses are only read.
+        check(unsafe {
+            (self.api().rdma_resolve_addr)(self.raw.as_ptr(), from, to, ADDRESS_TIMEOUT_MS)
+        })
+    }
+
+    pub(crate) fn resolve_route(&self) -> io::Result<()> {
+        // SAFETY: the id is live.
+        check(unsafe { (self.api().rdma_resolve_route)(self.raw.as_ptr(), ROUTE_TIMEOUT_MS) })
+    }
+
+    /// The attributes, and their mask, that take a QP to `state` on this id's path.
+    pub(super) fn qp_attributes(&self, state: ibv_qp_state) -> io::Result<(ibv_qp_attr, c_int)> {
+        let (mut attributes, mut mask) = (ibv_qp_attr { qp_state: state, ..Default::default() }, 0);
+        // SAFETY: the id is live, and the outputs are ours.
+        check(unsafe {
+            (self.api().rdma_init_qp_attr)(self.raw.as_ptr(), &mut attributes, &mut mask)
+        })?;
+        Ok((attributes, mask))
+    }
+
+    pub(crate) fn connect(&self, qp: &QueuePair, greeting: Greeting) -> io::Result<()> {
+        self.offer(self.api().rdma_connect, qp, greeting)
+    }
+
+    pub(crate) fn accept(&self, qp: &QueuePair, greeting: Greeting) -> io::Result<()> {
+        self.offer(self.api().rdma_accept, qp, greeting)
+    }
+
+    fn offer(
+        &self,
+        connect_or_accept: unsafe extern "C" fn(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int,
+        qp: &QueuePair,
+        greeting: Greeting,
+    ) -> io::Result<()> {
+        let greeting = greeting.encode();
+        let mut parameters = rdma_conn_param {
+            private_data: greeting.as_ptr().cast(),
+            private_data_len: greeting.len() as u8,
+            retry_count: RETRIES,
+            rnr_retry_count: RNR_RETRIES,
+            srq: 1,
+            qp_num: qp.number(),
+            ..Default::default()
+        };
+        // SAFETY: the id is live, and the call copies the greeting.
+        check(unsafe { connect_or_accept(self.raw.as_ptr(), &mut parameters) })
+    }
+
+    pub(crate) fn establish(&self) -> io::Result<()> {
+        // SAFETY: the id is live.
+        check(unsafe { (self.api().rdma_establish)(self.raw.as_ptr()) })
+    }
+
+    // The rest fail only when the connection has moved on or ended, which is as good as success.
+
+    pub(crate) fn reject(&self, greeting: Greeting) {
+        let greeting = greeting.encode();
+        let (data, len) = (greeting.as_ptr().cast(), greeting.len() as u8);
+        // SAFETY: the id is live, and the call copies the greeting.
+        unsafe { (self.api().rdma_reject)(self.raw.as_ptr(), data, len) };
+    }
+
+    /// Completes a connection whose last handshake message is late or lost.
+    pub(crate) fn notify_established(&self) {
+        // SAFETY: the id is live.
+        unsafe { (self.api().rdma_notify)(self.raw.as_ptr(), IBV_EVENT_COMM_EST) };
+    }
+
+    pub(crate) fn disconnect(&self) {
+        // SAFETY: the id is live.
+        unsafe { (self.api().rdma_disconnect)(self.raw.as_ptr()) };
+    }
+}
+
+fn c_address(address: &SockAddr) -> *mut sockaddr {
+    address.as_ptr().cast_mut().cast()
+}
+
+fn socket_address(storage: &sockaddr_storage) -> Option<SocketAddr> {
+    // SAFETY: both sides are a C `sockaddr_storage`, which is copied whole.
+    let copy = unsafe {
+        SockAddr::try_init(|copy, _| {
+            copy.cast::<sockaddr_storage>().write(*storage);
+            Ok(())
+        })
+    };
+    copy.ok()?.1.as_socket()
+}

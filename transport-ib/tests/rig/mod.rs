@@ -1,0 +1,287 @@
+//! Drives the transport through its seam, as core does, and records what it reports.
+#![allow(dead_code, unused_imports, reason = "each test program uses a part")]
+
+mod trials;
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, poll};
+pub use trials::{run, run_in_lab};
+use verbline_core::transport::*;
+use verbline_ib::{Options, Rdma};
+
+/// Only ever reached by a failing test.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Asks for a pool of 18 receive buffers and 6 send buffers.
+pub const SMALLEST_POOL: Option<usize> = Some(0);
+
+#[derive(Default)]
+pub struct Record {
+    pub info: Option<LinkInfo>,
+    pub packets: Vec<Vec<u8>>,
+    pub writable: bool,
+    pub closed: Option<Fault>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    pub opened: Vec<LinkId>,
+    pub links: HashMap<LinkId, Record>,
+}
+
+impl Log {
+    fn live(&mut self, link: LinkId) -> &mut Record {
+        let record = self.links.get_mut(&link).expect("an event before `opened` or after `close`");
+        assert!(record.closed.is_none(), "an event after `closed`");
+        record
+    }
+}
+
+impl Events for Log {
+    fn opened(&mut self, link: LinkId, _ticket: Ticket, info: LinkInfo) {
+        let record = Record { info: Some(info), ..Record::default() };
+        assert!(self.links.insert(link, record).is_none(), "an id was reused before `close`");
+        self.opened.push(link);
+    }
+
+    fn packet(&mut self, link: LinkId, bytes: &[u8]) {
+        self.live(link).packets.push(bytes.to_vec());
+    }
+
+    fn writable(&mut self, link: LinkId) {
+        self.live(link).writable = true;
+    }
+
+    fn closed(&mut self, link: LinkId, fault: Fault) {
+        self.live(link).closed = Some(fault);
+    }
+}
+
+/// All of a node of one engine but its transport.
+pub struct Engine {
+    pub lane: Box<dyn Lane>,
+    pub log: Log,
+    pub hints: Vec<u32>,
+    pub failed_dials: Vec<Fault>,
+    pub busy: bool,
+}
+
+impl Host for Engine {
+    fn admit(&mut self, hint: u32) -> Option<Ticket> {
+        self.hints.push(hint);
+        (!self.busy).then(|| Ticket::detached(0, Instant::now() + PATIENCE))
+    }
+
+    fn failed(&mut self, _ticket: Ticket, fault: Fault) {
+        self.failed_dials.push(fault);
+    }
+
+    fn rouse(&mut self, _engine: usize) {
+        self.lane.maintain(Instant::now(), &mut self.log);
+    }
+}
+
+/// The lane is dropped before the transport.
+pub struct Node {
+    pub engine: Engine,
+    pub transport: Rdma,
+}
+
+impl Node {
+    pub fn new(sources: &[&str], pool_bytes: Option<usize>) -> Self {
+        let sources = sources.iter().map(|source| source.parse().unwrap()).collect();
+        let mut transport = Rdma::new(Options { sources, pool_bytes }).unwrap();
+        let (lane, log) = (transport.add_lane().unwrap(), Log::default());
+        let engine = Engine { lane, log, hints: Vec::new(), failed_dials: Vec::new(), busy: false };
+        Self { engine, transport }
+    }
+
+    /// A node at the far end of whichever rail it dials.
+    pub fn client() -> Self {
+        Self::new(&["10.77.0.2", "10.77.1.2"], None)
+    }
+
+    pub fn server(address: &str, pool_bytes: Option<usize>) -> (Self, SocketAddr) {
+        let mut node = Self::new(&[], pool_bytes);
+        let address = node.listen(address).unwrap();
+        (node, address)
+    }
+
+    pub fn listen(&mut self, address: &str) -> Result<SocketAddr, Fault> {
+        match self.transport.listen(&Target::Socket(address.parse().unwrap()))? {
+            Target::Socket(address) => Ok(address),
+            other => panic!("listening on {other}"),
+        }
+    }
+
+    pub fn dial(&mut self, address: SocketAddr, hint: u32, within: Duration) {
+        let ticket = Ticket::detached(0, Instant::now() + within);
+        self.transport.dial(&Target::Socket(address), hint, ticket, &mut self.engine);
+    }
+
+    pub fn link(&self, link: LinkId) -> &Record {
+        &self.engine.log.links[&link]
+    }
+
+    pub fn info(&self, link: LinkId) -> &LinkInfo {
+        self.link(link).info.as_ref().unwrap()
+    }
+
+    /// False if the lane refused the packet.
+    pub fn send(&mut self, link: LinkId, packet: &[u8], doorbell: Doorbell) -> bool {
+        let Some(bytes) = self.engine.lane.reserve(link, packet.len()) else {
+            self.engine.log.links.get_mut(&link).unwrap().writable = false;
+            return false;
+        };
+        bytes.copy_from_slice(packet);
+        self.engine.lane.commit(link, doorbell);
+        true
+    }
+
+    pub fn close(&mut self, link: LinkId, how: Close) {
+        self.engine.log.links.remove(&link);
+        self.engine.lane.close(link, how);
+    }
+
+    #[track_caller]
+    pub fn await_closed(&mut self, link: LinkId) -> Fault {
+        run_until([self], |[node]| node.link(link).closed.is_some());
+        self.link(link).closed.clone().unwrap()
+    }
+
+    /// Does what is due, and returns when to come back.
+    pub fn turn(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let due = self.transport.poll(now, &mut self.engine);
+        self.engine.lane.maintain(now, &mut self.engine.log);
+        if self.engine.lane.arm() { due } else { Some(now) }
+    }
+}
+
+/// Runs the nodes until `done`. In between it sleeps on their descriptors, so that a lost wake-up
+/// fails the test.
+#[track_caller]
+pub fn run_until<const N: usize>(
+    mut nodes: [&mut Node; N],
+    mut done: impl FnMut(&mut [&mut Node; N]) -> bool,
+) {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let due = nodes.iter_mut().filter_map(|node| node.turn()).fold(deadline, Instant::min);
+        if done(&mut nodes) {
+            return;
+        }
+        let fds = nodes.iter().flat_map(|node| [node.transport.fd(), node.engine.lane.fd()]);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let wait = due.saturating_duration_since(Instant::now());
+        _ = poll(&mut fds, Some(&wait.try_into().unwrap()));
+        assert!(Instant::now() < deadline, "timed out");
+    }
+}
+
+/// Returns the link's ids at the client and at the server.
+pub fn try_connect(
+    client: &mut Node,
+    server: &mut Node,
+    address: SocketAddr,
+) -> Result<(LinkId, LinkId), Fault> {
+    client.engine.log.opened.clear();
+    server.engine.log.opened.clear();
+    client.dial(address, 0, PATIENCE / 2);
+    run_until([client, server], |nodes| {
+        !nodes[0].engine.failed_dials.is_empty()
+            || nodes.iter().all(|node| !node.engine.log.opened.is_empty())
+    });
+    match client.engine.failed_dials.pop() {
+        Some(fault) => Err(fault),
+        None => Ok((client.engine.log.opened[0], server.engine.log.opened[0])),
+    }
+}
+
+#[track_caller]
+pub fn connect(client: &mut Node, server: &mut Node, address: SocketAddr) -> (LinkId, LinkId) {
+    try_connect(client, server, address).unwrap()
+}
+
+/// Two nodes on different devices, and the link between them.
+pub struct Pair {
+    pub client: Node,
+    pub server: Node,
+    pub address: SocketAddr,
+    pub at_client: LinkId,
+    pub at_server: LinkId,
+}
+
+impl Pair {
+    pub fn new(address: &str, server_pool_bytes: Option<usize>) -> Self {
+        Self::between(Node::client(), Node::server(address, server_pool_bytes))
+    }
+
+    pub fn between(mut client: Node, (mut server, address): (Node, SocketAddr)) -> Self {
+        let (at_client, at_server) = connect(&mut client, &mut server, address);
+        Self { client, server, address, at_client, at_server }
+    }
+
+    #[track_caller]
+    pub fn reconnect(&mut self) {
+        (self.at_client, self.at_server) =
+            connect(&mut self.client, &mut self.server, self.address);
+    }
+
+    #[track_caller]
+    pub fn exchange(&mut self) {
+        exchange((&mut self.client, self.at_client), (&mut self.server, self.at_server));
+    }
+}
+
+/// Differs from its neighbours in a stream at every byte.
+pub fn packet(number: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| (number * 7 + at + at / 251) as u8).collect()
+}
+
+/// Sends the packets, waiting for `writable` after each refusal, and checks what arrives.
+#[track_caller]
+pub fn transfer(from: (&mut Node, LinkId), to: (&mut Node, LinkId), packets: &[Vec<u8>]) {
+    let ((sender, out), (receiver, into)) = (from, to);
+    let (mut sent, mut refused) = (0, false);
+    run_until([sender, receiver], |[sender, receiver]| {
+        assert!(sender.link(out).closed.is_none(), "{:?}", sender.link(out).closed);
+        while sent < packets.len() && (!refused || sender.link(out).writable) {
+            let doorbell = if sent % 11 == 0 { Doorbell::Now } else { Doorbell::Later };
+            refused = !sender.send(out, &packets[sent], doorbell);
+            sent += usize::from(!refused);
+        }
+        sender.engine.lane.flush();
+        receiver.link(into).packets.len() >= packets.len()
+    });
+    let arrived = std::mem::take(&mut receiver.engine.log.live(into).packets);
+    assert!(arrived == packets, "the packets changed on the way");
+}
+
+/// Sends packets each way, of sizes around the inline limit and the MTU.
+#[track_caller]
+pub fn exchange(one: (&mut Node, LinkId), other: (&mut Node, LinkId)) {
+    let sizes = [1, 8, 57, 220, 221, 1024, 1025, MIN_PACKET];
+    let packets: Vec<_> = sizes.iter().enumerate().map(|(n, &len)| packet(n, len)).collect();
+    transfer((one.0, one.1), (other.0, other.1), &packets);
+    transfer(other, one, &packets);
+}
+
+/// Runs a command of the lab's guest, and returns its output.
+#[track_caller]
+pub fn shell(command: &str) -> String {
+    let output = Command::new("sh").args(["-c", command]).output().unwrap();
+    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn assert_fault(fault: &Fault, kind: FaultKind, phrases: &[&str]) {
+    let says_all = phrases.iter().all(|phrase| fault.message.contains(phrase));
+    assert!(fault.kind == kind && says_all, "{fault:?}");
+}
