@@ -1,0 +1,83 @@
+//! The clock, and the work that waits for it.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Clock {
+    Real,
+    Virtual,
+}
+
+/// Names scheduled work, and orders it: by time, then by when it was scheduled.
+pub(crate) type Timer = (Duration, u64);
+
+pub(crate) struct Agenda<T> {
+    pub clock: Clock,
+    pub epoch: Instant,
+    /// The time since the epoch.
+    pub now: Duration,
+    scheduled: u64,
+    timed: BTreeMap<Timer, T>,
+    /// On the real clock, what runs before the current call returns.
+    instant: VecDeque<T>,
+}
+
+impl<T> Agenda<T> {
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            epoch: Instant::now(),
+            now: Duration::ZERO,
+            scheduled: 0,
+            timed: BTreeMap::new(),
+            instant: VecDeque::new(),
+        }
+    }
+
+    pub fn read_clock(&mut self) -> Duration {
+        if self.clock == Clock::Real {
+            self.now = self.epoch.elapsed();
+        }
+        self.now
+    }
+
+    /// Schedules work that is never cancelled.
+    pub fn after(&mut self, delay: Duration, work: T) {
+        if self.clock == Clock::Real && delay.is_zero() {
+            self.instant.push_back(work);
+        } else {
+            self.start_timer(delay, work);
+        }
+    }
+
+    pub fn start_timer(&mut self, delay: Duration, work: T) -> Timer {
+        self.scheduled += 1;
+        let timer = (self.now + delay, self.scheduled);
+        self.timed.insert(timer, work);
+        timer
+    }
+
+    pub fn cancel(&mut self, timer: Option<Timer>) {
+        if let Some(timer) = timer {
+            self.timed.remove(&timer);
+        }
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.timed.first_key_value().map(|(&(due, _), _)| due)
+    }
+
+    pub fn pop_instant(&mut self) -> Option<T> {
+        self.instant.pop_front()
+    }
+
+    /// Takes the next work that is due by `limit`, and moves the clock to it or else to `limit`.
+    pub fn pop_due(&mut self, limit: Duration) -> Option<T> {
+        let due = self.timed.first_entry().filter(|first| first.key().0 <= limit);
+        self.now = self.now.max(due.as_ref().map_or(limit, |first| first.key().0));
+        due.map(|first| first.remove())
+    }
+}
