@@ -1,0 +1,121 @@
+//! A node together with whatever drives it, for either end of a benchmark.
+
+use std::{fmt, net::IpAddr, path::PathBuf, pin::Pin};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+use verbline::{Builder, ClusterKey, Idle, Node};
+
+use crate::{cores, payload};
+
+/// Room for the arguments that travel beside the largest payload.
+const ENVELOPE: usize = 64;
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Runtime {
+    /// A thread of verbline's own on each core.
+    #[default]
+    Pinned,
+    /// Tasks of a tokio runtime, which is single-threaded on one core.
+    Tokio,
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The flags of every command that starts a node.
+#[derive(Args, Clone, Default)]
+#[group(skip)]
+pub struct Options {
+    /// What drives the engine.
+    #[arg(long, value_enum, default_value_t)]
+    pub runtime: Runtime,
+    /// Poll for ever, instead of sleeping when idle.
+    #[arg(long)]
+    pub busy_poll: bool,
+    /// The cluster key, from `verbline keygen`.
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+    /// A local address for RDMA connections to start from. May be repeated.
+    #[arg(long, value_name = "IP")]
+    pub source: Vec<IpAddr>,
+}
+
+#[derive(Clone)]
+pub struct Host {
+    pub node: Node,
+    pub runtime: Runtime,
+}
+
+impl Options {
+    /// Starts a node on `cores`, runs `work` on this thread, and shuts the node down.
+    pub fn run<T>(
+        &self,
+        builder: Builder,
+        cores: &[usize],
+        work: impl AsyncFnOnce(Host) -> Result<T>,
+    ) -> Result<T> {
+        cores::ensure_allowed(cores)?;
+        let builder = self.configure(builder, cores)?;
+        self.tokio_runtime(cores)?.block_on(async {
+            let node = builder.start().await?;
+            // After the start, so that the control thread stays free to move under either runtime.
+            if self.runtime == Runtime::Tokio {
+                cores::pin_thread(cores)?;
+            }
+            let outcome = work(Host { node: node.clone(), runtime: self.runtime }).await;
+            node.shutdown();
+            outcome
+        })
+    }
+
+    fn configure(&self, builder: Builder, cores: &[usize]) -> Result<Builder> {
+        let mut builder = self.source.iter().copied().fold(builder, Builder::source);
+        if let Some(file) = &self.key_file {
+            builder = builder.key(ClusterKey::load(file)?);
+        }
+        if self.busy_poll {
+            builder = builder.idle(Idle::BusyPoll);
+        }
+        builder = builder.max_message_size(payload::LARGEST + ENVELOPE);
+        Ok(match self.runtime {
+            Runtime::Pinned => builder.cores(cores.iter().copied()),
+            Runtime::Tokio => builder.engines(cores.len()),
+        })
+    }
+
+    fn tokio_runtime(&self, cores: &[usize]) -> Result<tokio::runtime::Runtime> {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        if self.runtime == Runtime::Tokio && cores.len() > 1 {
+            // The workers inherit this.
+            cores::pin_thread(cores)?;
+            builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(cores.len());
+        }
+        builder.enable_all().build().context("cannot start a tokio runtime")
+    }
+}
+
+impl Host {
+    /// Starts `future` at once on the thread that drives the engine, as a user of this runtime would.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        future: impl Future<Output = T> + Send + 'static,
+    ) -> Pin<Box<dyn Future<Output = Result<T>> + Send>> {
+        match self.runtime {
+            Runtime::Pinned => {
+                let task = self.node.spawn(future);
+                Box::pin(async { Ok(task.await?) })
+            }
+            Runtime::Tokio => {
+                let task = tokio::spawn(future);
+                Box::pin(async { Ok(task.await?) })
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The bytes that benchmark calls carry, in types that allocate nothing per call.
+
+use std::{cell::Cell, fmt, marker::PhantomData, mem, sync::OnceLock};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// The most bytes in a request or a reply.
+pub const LARGEST: usize = 256 << 20;
+
+/// A payload that lives in the value itself.
+#[derive(Clone, Copy)]
+pub struct Small {
+    bytes: [u8; Self::CAPACITY],
+    len: usize,
+}
+
+impl Small {
+    pub const CAPACITY: usize = 64;
+
+    /// Repeats `stamp` over `len` bytes.
+    #[inline]
+    pub fn stamped(stamp: u64, len: usize) -> Self {
+        let mut bytes = [0; Self::CAPACITY];
+        bytes.as_chunks_mut().0.fill(stamp.to_le_bytes());
+        Self { bytes, len }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// A payload of any size. It is sent from a fixed pattern, and received into a buffer of the
+/// receiver's own, as a `Vec<u8>` argument would be.
+pub enum Bulk {
+    Pattern(&'static [u8]),
+    Received(Vec<u8>),
+}
+
+thread_local! {
+    /// One is enough: each payload is dropped before its thread decodes the next.
+    static SPARE_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+impl Bulk {
+    /// `len` is at most [`LARGEST`].
+    pub fn pattern(len: usize) -> Self {
+        Self::Pattern(pattern(len))
+    }
+
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Pattern(bytes) => bytes,
+            Self::Received(bytes) => bytes,
+        }
+    }
+
+    /// Whether this is the pattern of `len` bytes, judged by its length alone or by every byte.
+    pub fn matches(&self, len: usize, every_byte: bool) -> bool {
+        let bytes = self.bytes();
+        bytes.len() == len && len <= LARGEST && (!every_byte || bytes == pattern(len))
+    }
+}
+
+impl Drop for Bulk {
+    fn drop(&mut self) {
+        if let Self::Received(buffer) = self {
+            _ = SPARE_BUFFER.try_with(|spare| spare.set(mem::take(buffer)));
+        }
+    }
+}
+
+/// Bytes with no short period, so that a misplaced fragment shows. Both ends compute the same.
+fn pattern(len: usize) -> &'static [u8] {
+    const POWERS: usize = LARGEST.ilog2() as usize + 1;
+    static BY_POWER: [OnceLock<Vec<u8>>; POWERS] = [const { OnceLock::new() }; POWERS];
+    let rounded = len.next_power_of_two();
+    let bytes = BY_POWER[rounded.ilog2() as usize].get_or_init(|| {
+        let mut bytes = vec![0; rounded.next_multiple_of(8)];
+        for (word, index) in bytes.as_chunks_mut().0.iter_mut().zip(1..) {
+            *word = scramble(index).to_le_bytes();
+        }
+        bytes
+    });
+    &bytes[..len]
+}
+
+/// Maps each number to a different one, so that neighbours differ in nearly every byte.
+#[inline]
+pub fn scramble(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+trait FromBytes: Sized {
+    /// `None` if there are too many.
+    fn from_bytes(bytes: &[u8]) -> Option<Self>;
+}
+
+impl FromBytes for Small {
+    #[inline]
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let mut small = Self { bytes: [0; Self::CAPACITY], len: bytes.len() };
+        small.bytes.get_mut(..bytes.len())?.copy_from_slice(bytes);
+        Some(small)
+    }
+}
+
+impl FromBytes for Bulk {
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let mut buffer = SPARE_BUFFER.take();
+        bytes.clone_into(&mut buffer);
+        Some(Self::Received(buffer))
+    }
+}
+
+struct BytesVisitor<T>(PhantomData<T>);
+
+impl<T: FromBytes> de::Visitor<'_> for BytesVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a payload that fits its type")
+    }
+
+    #[inline]
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<T, E> {
+        T::from_bytes(bytes).ok_or_else(|| E::invalid_length(bytes.len(), &self))
+    }
+}
+
+macro_rules! serde_as_bytes {
+    ($payload:ty) => {
+        impl Serialize for $payload {
+            #[inline]
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_bytes(self.bytes())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $payload {
+            #[inline]
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_bytes(BytesVisitor(PhantomData))
+            }
+        }
+    };
+}
+
+serde_as_bytes!(Small);
+serde_as_bytes!(Bulk);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flipped_bit_or_a_misplaced_fragment_is_noticed() {
+        let intact_after = |damage: fn(&mut [u8])| {
+            let mut bytes = pattern(70_001).to_vec();
+            damage(&mut bytes);
+            Bulk::Received(bytes).matches(70_001, true)
+        };
+        assert!(intact_after(|_| {}));
+        assert!(!intact_after(|bytes| bytes[70_000] ^= 1));
+        assert!(!intact_after(|bytes| bytes.copy_within(..4096, 65_536)));
+    }
+
+    #[test]
+    fn a_small_payload_refuses_more_than_it_holds() {
+        assert_eq!(Small::from_bytes(&[7; 64]).unwrap().bytes(), [7; 64]);
+        assert!(Small::from_bytes(&[7; 65]).is_none());
+    }
+}
