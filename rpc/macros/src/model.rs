@@ -117,3 +117,27 @@ fn is_result(ty: &Type) -> bool {
         _ => false,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mistake_is_reported_at_once() {
+        let item = parse_quote! {
+            trait Wrong<T> {
+                const LIMIT: u8;
+                fn blocking(&self);
+                async fn exclusive(&mut self);
+                async fn borrowing(&self, text: &str);
+                async fn new(&self);
+            }
+        };
+        let errors = Service::new(&item, Options::default()).err().unwrap();
+        let messages: Vec<_> = errors.into_iter().map(|error| error.to_string()).collect();
+        let expected =
+            ["generic", "only methods", "`async fn`", "`&self`", "owned", "another name"];
+        assert_eq!(messages.len(), expected.len());
+        assert!(messages.iter().zip(expected).all(|(message, part)| message.contains(part)));
+    }
+}

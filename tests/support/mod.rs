@@ -1,0 +1,44 @@
+//! What the suites share: a service to probe, and rigs that run it on each transport and driver.
+#![allow(dead_code, reason = "each suite uses a part")]
+
+pub mod probe;
+pub mod process;
+pub mod rig;
+pub mod tamper;
+
+use std::{
+    fmt::Debug,
+    time::{Duration, Instant},
+};
+
+use verbline::{Error, ErrorKind};
+
+/// Longer than anything should take, even on an emulated CPU. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(100);
+/// The shortest that a node allows.
+pub const SHORT_PEER_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Waits for a state that nothing announces.
+pub async fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE / 2, "gave up waiting until {what}");
+        tokio::task::yield_now().await;
+        std::thread::yield_now();
+    }
+}
+
+/// Checks the kind of an error and a part of its text, and returns it.
+#[track_caller]
+pub fn expect_error(result: Result<impl Debug, Error>, kind: ErrorKind, text: &str) -> Error {
+    let error = result.expect_err("this should fail");
+    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+    error
+}
+
+/// Bytes that differ with their position and with `seed`.
+pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
