@@ -6,7 +6,11 @@ use rustc_hash::FxHashMap;
 use verbline_core::transport::{Fault, Host, ReceiveBudget};
 use verbline_ib_sys::*;
 
-use super::{Rdma, connections::Connection, unwatch, watch};
+use super::{
+    Rdma,
+    connections::{Connection, Stage},
+    unwatch, watch,
+};
 use crate::{
     explain,
     greeting::Greeting,
@@ -117,24 +121,26 @@ impl Rdma {
                 let Some(key) = owner_of(qp) else { return };
                 self.on_early_data(key);
             }
-            AsyncEvent::LastReceive(qp) => {
+            AsyncEvent::LastReceive(qp) | AsyncEvent::QpFailed(qp) => {
                 let Some(key) = owner_of(qp) else { return };
-                self.on_last_receive(key, now, host);
-            }
-            AsyncEvent::QpFailed(qp) => {
-                let Some(key) = owner_of(qp) else { return };
-                self.fail(key, fault("reported a fatal error on the queue pair"), host);
+                if let AsyncEvent::LastReceive(_) = event {
+                    self.on_last_receive(key, now);
+                }
+                // Unless we stopped the QP ourselves. On an idle link no completion reports this.
+                if !matches!(self.connections[key].stage, Stage::Flushing) {
+                    let cause = port_fault(&device, self.connections[key].id.port());
+                    self.fail(key, cause.unwrap_or(fault("shut the queue pair down")), host);
+                }
             }
             AsyncEvent::QueueFailed(at) => {
                 let Some((key, _)) = pools.find(|(_, p)| p.queues.has_queue_at(at)) else { return };
                 self.retire_pool(key, &fault("reported a fatal error on a shared queue"), host);
             }
-            // The event may be from before this node's time.
-            AsyncEvent::PortDown(port) if device.port(port).is_ok_and(is_active) => {}
             AsyncEvent::PortDown(port) => {
+                // The event may be from before this node's time.
+                let Some(fault) = port_fault(&device, port) else { return };
                 let on_port =
                     |c: &Connection| c.id.context() == Some(context) && c.id.port() == port;
-                let fault = fault(&format!("port {port} went down: check its cable and switch"));
                 self.fail_all(on_port, &fault, host);
             }
             AsyncEvent::DeviceFailed => {
@@ -216,6 +222,9 @@ impl Rdma {
     }
 }
 
-fn is_active(port: ibv_port_attr) -> bool {
-    port.state == IBV_PORT_ACTIVE
+/// `None` if the port is active.
+fn port_fault(device: &Device, port: u8) -> Option<Fault> {
+    let active = device.port(port).is_ok_and(|port| port.state == IBV_PORT_ACTIVE);
+    let message = || format!("{} port {port} went down: check its cable and switch", device.name());
+    (!active).then(|| explain::lost(message()))
 }

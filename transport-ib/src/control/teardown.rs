@@ -55,17 +55,10 @@ impl Rdma {
         self.connections.set_deadline(key, Some(now + wait));
     }
 
-    pub(super) fn on_last_receive(
-        &mut self,
-        key: ConnectionKey,
-        now: Instant,
-        host: &mut dyn Host,
-    ) {
+    pub(super) fn on_last_receive(&mut self, key: ConnectionKey, now: Instant) {
         self.connections[key].last_receive_seen = true;
-        match self.connections[key].stage {
-            Stage::Flushing => self.connections.set_deadline(key, Some(now)),
-            // The QP failed by itself. If the link is idle, no completion will say so.
-            _ => self.fail(key, explain::lost("the adapter shut the queue pair down"), host),
+        if let Stage::Flushing = self.connections[key].stage {
+            self.connections.set_deadline(key, Some(now));
         }
     }
 
