@@ -2,7 +2,7 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -19,7 +19,7 @@ use crate::{
 /// Keeps a fabric running for as long as the test holds any part of it.
 struct Owner {
     shared: Arc<Shared>,
-    timers: Option<JoinHandle<()>>,
+    timers: OnceLock<JoinHandle<()>>,
     leases: Mutex<Vec<Lease>>,
 }
 
@@ -59,22 +59,37 @@ impl Fabric {
     /// A fabric for threads on the real clock. A call has all its effects before it returns, except
     /// for retries and timeouts, which a thread of the fabric serves.
     pub fn immediate(config: Config) -> Self {
-        inside(|| {
-            let shared = Shared::new(Clock::Real, 0, config);
-            let served = shared.clone();
-            let timers = thread::spawn(move || inside(|| served.serve_timers()));
-            Self::new(shared, Some(timers))
-        })
+        let fabric = Self::simulated(0, config);
+        fabric.make_immediate();
+        fabric
     }
 
     /// A fabric on a virtual clock, where packets move only in [`advance_to`](Self::advance_to).
     /// The same seed and the same calls give the same run.
     pub fn simulated(seed: u64, config: Config) -> Self {
-        inside(|| Self::new(Shared::new(Clock::Virtual, seed, config), None))
+        inside(|| {
+            let shared = Shared::new(seed, config);
+            Self {
+                owner: Arc::new(Owner {
+                    shared,
+                    timers: OnceLock::new(),
+                    leases: Mutex::default(),
+                }),
+            }
+        })
     }
 
-    fn new(shared: Arc<Shared>, timers: Option<JoinHandle<()>>) -> Self {
-        Self { owner: Arc::new(Owner { shared, timers, leases: Mutex::default() }) }
+    /// Ends a simulation: from here on this is an [immediate](Self::immediate) fabric with no delay
+    /// or loss. Call it before dropping anything that waits for the adapter.
+    pub fn make_immediate(&self) {
+        self.owner.with(|world| {
+            world.agenda.follow_real_clock();
+            world.network = Network::INSTANT;
+            let shared = self.owner.shared.clone();
+            self.owner
+                .timers
+                .get_or_init(|| thread::spawn(move || inside(|| shared.serve_timers())));
+        });
     }
 
     /// Adds a host with one device. Subnets are /16 for IPv4 and /64 for IPv6.

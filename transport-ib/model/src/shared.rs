@@ -6,10 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{
-    Config,
-    world::{Clock, World},
-};
+use crate::{Config, world::World};
 
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -47,9 +44,9 @@ struct State {
 }
 
 impl Shared {
-    pub fn new(clock: Clock, seed: u64, config: Config) -> Arc<Self> {
+    pub fn new(seed: u64, config: Config) -> Arc<Self> {
         Arc::new_cyclic(|fabric| {
-            let world = World::new(fabric.clone(), clock, seed, config);
+            let world = World::new(fabric.clone(), seed, config);
             let state = State { world, alarm_at: Duration::ZERO, stopped: false };
             Self { state: Mutex::new(state), alarm: Condvar::new() }
         })

@@ -66,9 +66,10 @@ impl World {
     }
 
     /// The peer may send as soon as it hears from this side.
-    fn check_ready_to_receive(&mut self, key: IdKey) {
-        let qp = self.ids[key].qp.and_then(|qp| self.qps.get(qp));
-        if qp.is_some_and(|qp| qp.state < IBV_QPS_RTR) {
+    fn invite_peer(&mut self, key: IdKey) {
+        let Some(qp) = self.ids[key].qp.and_then(|qp| self.qps.get_mut(qp)) else { return };
+        qp.responder.invited = true;
+        if qp.state < IBV_QPS_RTR {
             let detail = "the peer was told to start before the QP was ready to receive";
             self.breach(self.ids[key].process, Rule::CmState, detail);
         }
@@ -100,7 +101,7 @@ impl World {
             return Rule::ReadDepth.refuse(libc::EINVAL, "more reads than the request allows");
         }
         self.claim_qp(key, offer.qp_num)?;
-        self.check_ready_to_receive(key);
+        self.invite_peer(key);
         // The request's retry count governs both directions.
         self.ids[key].ours = Offer { retry_count: theirs.retry_count, ..offer };
         self.ids[key].muted = false;
@@ -114,7 +115,7 @@ impl World {
 
     pub fn establish(&mut self, key: IdKey) -> Outcome {
         self.attempt_in(key, Verb::Establish, &[State::ReplyReceived])?;
-        self.check_ready_to_receive(key);
+        self.invite_peer(key);
         self.enter(key, State::Established);
         self.tell(key, Kind::Ready);
         Ok(())

@@ -120,6 +120,7 @@ impl World {
 
     /// Takes a context's objects off the adapter. Their queues stop where they are, unflushed.
     pub fn disassociate(&mut self, context: ContextKey) {
+        self.land_unpolled(context);
         self.contexts[context].dead = true;
         let device = &mut self.devices[self.contexts[context].device];
         for qp in self.qps.values_mut().filter(|qp| qp.context == context) {

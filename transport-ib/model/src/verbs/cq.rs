@@ -259,6 +259,16 @@ impl World {
         Ok(Some(wc))
     }
 
+    /// Completions outlive their device, so their bytes must land while it can reach the memory.
+    pub(super) fn land_unpolled(&self, context: ContextKey) {
+        let cqs = self.cqs.values().filter(|cq| cq.context == context);
+        for completion in cqs.flat_map(|cq| &cq.entries) {
+            if let OnPoll::Receive(receive, data) = &completion.on_poll {
+                self.scatter(&receive.loan, 0, data);
+            }
+        }
+    }
+
     /// Deletes a QP's completions, as mlx5 does when the QP is destroyed or reset.
     pub(super) fn delete_completions(&mut self, key: CqKey, qp: QpKey) {
         for completion in std::mem::take(&mut self.cqs[key].entries) {

@@ -43,7 +43,7 @@ pub(crate) struct Qp {
     pub(super) attributes: Attributes,
     pub sends: SendQueue,
     pub receives: ReceiveQueue,
-    pub(super) responder: Responder,
+    pub responder: Responder,
     drain: Drain,
     /// When the last packet that this QP sent arrives. The next may not overtake it.
     pub(super) last_arrival: Duration,
@@ -206,7 +206,7 @@ impl World {
         let qp = &self.qps[key];
         let Qp { process, number, unpolled, .. } = *qp;
         let impatient = last_wqe_unread && self.agenda.now < qp.drain.failed_at + LAST_WQE_PATIENCE;
-        let may_hold_shared_buffer = qp.srq.is_some() && qp.responder.started;
+        let may_hold_shared_buffer = qp.srq.is_some() && qp.responder.invited;
         if may_hold_shared_buffer && (!qp.drain.flushed || impatient) {
             let step = if qp.state == IBV_QPS_ERR { "LAST_WQE_REACHED" } else { "the error state" };
             let detail = format!("QP {number:#x} on an SRQ was destroyed or reset before {step}");

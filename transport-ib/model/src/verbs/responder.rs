@@ -12,9 +12,11 @@ use super::{
 use crate::{Rule, world::*};
 
 #[derive(Default)]
-pub(super) struct Responder {
+pub(crate) struct Responder {
     /// The QP has been ready to receive.
     pub started: bool,
+    /// The peer has been told that it may send, or has sent.
+    pub invited: bool,
     heard: bool,
     expected_psn: u32,
     /// The requester was told to go back. Until it does, its packets get no answer.
@@ -25,7 +27,7 @@ pub(super) struct Responder {
 
 impl Responder {
     pub fn start(&mut self, psn: u32) {
-        *self = Self { started: true, expected_psn: psn & PSN_MASK, ..Self::default() };
+        (self.started, self.expected_psn) = (true, psn & PSN_MASK);
     }
 }
 
@@ -36,6 +38,7 @@ impl World {
     pub(super) fn request_arrived(&mut self, key: QpKey, psn: u32, fragment: Fragment) {
         let qp = &mut self.qps[key];
         let expected = qp.responder.expected_psn;
+        qp.responder.invited = true;
         if !std::mem::replace(&mut qp.responder.heard, true) && qp.state == IBV_QPS_RTR {
             self.raise_qp_event(key, IBV_EVENT_COMM_EST);
         }

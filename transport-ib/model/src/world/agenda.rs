@@ -19,6 +19,8 @@ pub(crate) struct Agenda<T> {
     pub epoch: Instant,
     /// The time since the epoch.
     pub now: Duration,
+    /// A moment on the real clock, and the time since the epoch then.
+    synchronised: (Instant, Duration),
     scheduled: u64,
     timed: BTreeMap<Timer, T>,
     /// On the real clock, what runs before the current call returns.
@@ -26,10 +28,12 @@ pub(crate) struct Agenda<T> {
 }
 
 impl<T> Agenda<T> {
-    pub fn new(clock: Clock) -> Self {
+    pub fn new() -> Self {
+        let epoch = Instant::now();
         Self {
-            clock,
-            epoch: Instant::now(),
+            clock: Clock::Virtual,
+            epoch,
+            synchronised: (epoch, Duration::ZERO),
             now: Duration::ZERO,
             scheduled: 0,
             timed: BTreeMap::new(),
@@ -39,9 +43,13 @@ impl<T> Agenda<T> {
 
     pub fn read_clock(&mut self) -> Duration {
         if self.clock == Clock::Real {
-            self.now = self.epoch.elapsed();
+            self.now = self.synchronised.1 + self.synchronised.0.elapsed();
         }
         self.now
+    }
+
+    pub fn follow_real_clock(&mut self) {
+        (self.clock, self.synchronised) = (Clock::Real, (Instant::now(), self.now));
     }
 
     /// Schedules work that is never cancelled.

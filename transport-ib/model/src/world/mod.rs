@@ -101,12 +101,12 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub fn new(fabric: Weak<Shared>, clock: Clock, seed: u64, config: Config) -> Self {
+    pub fn new(fabric: Weak<Shared>, seed: u64, config: Config) -> Self {
         Self {
             fabric,
             config,
-            network: if clock == Clock::Real { Network::INSTANT } else { Network::default() },
-            agenda: Agenda::new(clock),
+            network: Network::default(),
+            agenda: Agenda::new(),
             dice: Dice(fastrand::Rng::with_seed(seed)),
             counters: Counters::default(),
             breaches: Vec::new(),

@@ -147,10 +147,13 @@ fn a_crashed_host_tells_nobody_and_can_boot_again() {
 }
 
 #[test]
-fn a_removed_device_completes_nothing_and_returns_with_a_new_context() {
+fn a_removed_device_completes_nothing_more_and_returns_with_a_new_context() {
     let mut model = simulated();
     let wildcard = model.client.listen([0; 4].into());
-    let (client, _) = model.connect(Terms::USUAL);
+    let (client, server) = model.connect(Terms::USUAL);
+    model.client.receive(5, 64..72).unwrap();
+    server.qp.post(&[Wr::send(6, model.server.fill(0, b"in time"))]).unwrap();
+    model.server.wc();
     post_send(&model, client);
     let device = model.client_host.device(0);
     device.remove();
@@ -168,6 +171,8 @@ fn a_removed_device_completes_nothing_and_returns_with_a_new_context() {
     assert_eq!(made(unsafe { (model.client.api.rdma_create_event_channel)() }), Err(ENODEV));
     model.server.expect(RDMA_CM_EVENT_DISCONNECTED);
     model.fabric.advance(Duration::from_secs(1));
+    assert_eq!(model.client.completion(), (5, IBV_WC_SUCCESS));
+    assert_eq!(model.client.bytes(64..71), b"in time");
     assert!(model.client.poll().is_none());
 
     device.restore();
