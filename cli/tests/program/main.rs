@@ -1,0 +1,7 @@
+//! Runs the `verbline` program as a user does, over shared memory.
+
+mod admission;
+mod lifetime;
+mod reports;
+mod rig;
+mod usage;

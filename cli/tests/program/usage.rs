@@ -1,0 +1,43 @@
+//! Mistakes on the command line.
+
+use crate::rig::{Running, assert_fails, unique_address, verbline};
+
+#[test]
+fn a_bad_flag_is_named_with_its_fix() {
+    for (arguments, expected) in [
+        ("bench rpc --size 257M", "0 to 256 MiB"),
+        ("bench rpc --reply-size lots", "--reply-size"),
+        ("bench rpc --in-flight 0", "--in-flight"),
+        ("bench rpc --size 256M --in-flight 128", "lower --in-flight"),
+        ("bench rpc --duration 0", "above 0"),
+        ("bench rpc --duration nan", "above 0"),
+        ("bench rpc --calls 0", "--calls"),
+        ("bench rpc --calls 1 --duration 1", "cannot be used with"),
+        ("bench rpc --transport rdma", "--listen IP:PORT"),
+        ("bench rpc --transport rdma --connect shm://a", "contradicts"),
+        ("bench rpc --transport shm --listen rdma://127.0.0.1:1", "contradicts"),
+        ("bench rpc --transport shm --connect portless", "host:port"),
+        ("bench rpc --connect shm://a --listen shm://a", "cannot be used with"),
+        ("bench rpc --cores 99999,99999", "core 99999 is not available"),
+        ("serve", "--listen"),
+        ("serve --listen ftp://a", "shm://name"),
+        ("serve --listen shm://a --runtime tokio --cores 99999", "core 99999 is not available"),
+    ] {
+        assert_fails(&mut verbline(arguments), expected);
+    }
+}
+
+#[test]
+fn an_absent_server_is_named() {
+    let address = unique_address();
+    let expected = format!("cannot connect to {address}");
+    assert_fails(&mut verbline(&format!("bench rpc --connect {address}")), &expected);
+}
+
+#[test]
+fn the_cause_is_shown_when_the_second_process_cannot_listen() {
+    let address = unique_address();
+    let _occupant = Running::server(&mut verbline(&format!("serve --listen {address}")));
+    let expected = format!("cannot listen on {address}");
+    assert_fails(&mut verbline(&format!("bench rpc --listen {address}")), &expected);
+}
