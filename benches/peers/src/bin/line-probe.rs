@@ -3,9 +3,6 @@
 //! A hypervisor moves its virtual cores between near and far physical ones within seconds, and
 //! every shared-memory figure moves with them.
 
-// A pause instruction would add its own delay to the figure.
-#![expect(clippy::missing_spin_loop)]
-
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread,
@@ -57,6 +54,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// No pause instruction, which would add its own delay to the figure.
 fn await_value(value: u64) {
     while LINE.0.load(Relaxed) != value {}
 }
