@@ -25,7 +25,7 @@ async fn a_plain_local_address_uses_shared_memory_however_it_is_written() {
     let client = Node::start().await.unwrap();
     for address in [format!(" {v4}\n"), format!("SHM://{v4}"), by_name, v4, v6] {
         let connection = client.connect(&address).await.unwrap();
-        assert_eq!(connection.path(), "shared memory");
+        assert_eq!(connection.transport(), "shm");
         assert_eq!(ProbeClient::new(connection).divide(6, 3).await.unwrap(), 2);
     }
 }

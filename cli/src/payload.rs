@@ -7,7 +7,34 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 /// The most bytes in a request or a reply.
 pub const LARGEST: usize = 256 << 20;
 
-/// A payload that lives in the value itself.
+/// The default payload. Its size is part of its type, as a small struct's is.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+pub struct Fixed([u8; Self::SIZE]);
+
+impl Fixed {
+    pub const SIZE: usize = 32;
+
+    /// Repeats `stamp`.
+    #[inline]
+    pub fn stamped(stamp: u64) -> Self {
+        let mut bytes = [0; Self::SIZE];
+        bytes.as_chunks_mut().0.fill(stamp.to_le_bytes());
+        Self(bytes)
+    }
+
+    #[inline]
+    pub fn bears(&self, stamp: u64) -> bool {
+        self.0.as_chunks().0.iter().all(|word| u64::from_le_bytes(*word) == stamp)
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// A payload of another small size, which also lives in the value itself.
 #[derive(Clone, Copy)]
 pub struct Small {
     bytes: [u8; Self::CAPACITY],
@@ -93,8 +120,15 @@ pub fn scramble(number: u64) -> u64 {
 }
 
 trait FromBytes: Sized {
-    /// `None` if there are too many.
+    /// `None` if they do not fit.
     fn from_bytes(bytes: &[u8]) -> Option<Self>;
+}
+
+impl FromBytes for Fixed {
+    #[inline]
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok().map(Self)
+    }
 }
 
 impl FromBytes for Small {
@@ -147,6 +181,7 @@ macro_rules! serde_as_bytes {
     };
 }
 
+serde_as_bytes!(Fixed);
 serde_as_bytes!(Small);
 serde_as_bytes!(Bulk);
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::payload::{Bulk, LARGEST, Small};
+use crate::payload::{Bulk, Fixed, LARGEST, Small};
 
 /// What the server is to do with a [`Bulk`] request.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub struct Order {
 #[verbline::service]
 pub trait Benchmark {
     /// Returns its argument.
+    async fn echo_fixed(&self, payload: Fixed) -> Fixed;
+
+    /// Returns its argument.
     async fn echo(&self, payload: Small) -> Small;
 
     /// Checks a request of any size, and returns the stamp with a reply of any size.
@@ -32,6 +35,11 @@ pub trait Benchmark {
 pub struct Responder;
 
 impl Benchmark for Responder {
+    #[inline]
+    async fn echo_fixed(&self, payload: Fixed) -> Fixed {
+        payload
+    }
+
     #[inline]
     async fn echo(&self, payload: Small) -> Small {
         payload

@@ -5,8 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use crate::{
     Call, Exchange, Method, Node,
     control::Command,
-    engine::{Engine, PeerKey},
-    settings::LONGEST_TIMEOUT,
+    engine::{Engine, PeerKey, Timeout},
 };
 
 /// A connection to one server. Clones share it, and it closes when the last one is dropped.
@@ -17,9 +16,9 @@ use crate::{
 #[derive(Clone)]
 pub struct Connection {
     /// Held here too, so that a call reaches them through one pointer.
-    engine: Arc<Engine>,
-    peer: PeerKey,
-    timeout: Duration,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) peer: PeerKey,
+    pub(crate) timeout: Timeout,
     shared: Arc<Shared>,
 }
 
@@ -34,7 +33,7 @@ struct Shared {
 impl Connection {
     pub(crate) fn new(node: Node, engine: Arc<Engine>, dial: u64, name: String) -> Self {
         let peer = engine.update(|state| state.add_server(dial));
-        let timeout = node.settings().call_timeout;
+        let timeout = node.settings().call_timeout.into();
         let shared = Arc::new(Shared { node, engine: engine.clone(), peer, dial, name });
         Self { engine, peer, timeout, shared }
     }
@@ -48,21 +47,27 @@ impl Connection {
     /// A handle to the same connection whose calls have this timeout.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self.clone() }
+        Self { timeout: timeout.into(), ..self.clone() }
     }
 
     /// How long a call through this handle may take.
-    #[inline]
     pub fn timeout(&self) -> Duration {
-        self.timeout
+        self.timeout.into()
     }
 
-    /// The transport, and the local resources, that carry the connection.
+    /// The transport that carries the connection, as in an address: `shm` or `rdma`.
+    pub fn transport(&self) -> &'static str {
+        self.describe().map_or("none", |(lane, _)| self.shared.node.scheme(lane))
+    }
+
+    /// The local resources that carry the connection, in words.
     pub fn path(&self) -> String {
-        if self.engine.birthplace.is_elsewhere() {
-            return "inherited".into();
-        }
-        self.engine.state.lock().describe(self.peer).1
+        self.describe().map_or("inherited".into(), |(_, path)| path)
+    }
+
+    fn describe(&self) -> Option<(usize, String)> {
+        let is_ours = !self.engine.birthplace.is_elsewhere();
+        is_ours.then(|| self.engine.state.lock().describe(self.peer))
     }
 
     /// Destroys the link with whatever is in flight, as a fault would, for failure drills.
@@ -73,16 +78,6 @@ impl Connection {
         if !self.engine.birthplace.is_elsewhere() {
             self.engine.update(|state| state.break_link(self.peer));
         }
-    }
-
-    #[inline]
-    pub(crate) fn engine(&self) -> &Engine {
-        &self.engine
-    }
-
-    #[inline]
-    pub(crate) fn peer(&self) -> PeerKey {
-        self.peer
     }
 }
 

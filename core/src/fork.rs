@@ -16,10 +16,11 @@ impl Birthplace {
     pub(crate) fn here() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Relaxed);
+            crate::lock::leave_seat();
         }
         static WATCH: Once = Once::new();
         WATCH.call_once(|| {
-            // SAFETY: the handler only changes an atomic, which is allowed after a fork.
+            // SAFETY: the handler only changes an atomic and a plain thread-local word, which is allowed after a fork.
             let status = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
             assert_eq!(status, 0, "out of memory for a fork handler");
         });

@@ -37,13 +37,18 @@ impl ClusterKey {
         let path = path.as_ref();
         let file = File::options().write(true).create_new(true).mode(0o600).open(path);
         file.and_then(|mut file| {
-            writeln!(file, "{}", hex::encode(self.0))?;
+            writeln!(file, "{}", self.reveal())?;
             file.sync_all()
         })
         .map_err(|cause| {
             let message = format!("cannot create key file {}: {cause}", path.display());
             Error::new(ErrorKind::Config, message)
         })
+    }
+
+    /// The key as text, which `parse` reads back. Keep it out of logs and command lines.
+    pub fn reveal(&self) -> String {
+        hex::encode(self.0)
     }
 
     pub(crate) fn bytes(&self) -> &[u8; 32] {

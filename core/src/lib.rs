@@ -20,9 +20,9 @@ mod session;
 mod settings;
 pub mod transport;
 mod wire;
+mod writer;
 
 pub use crate::{
-    buffer::{Overflow, Writer},
     call::Call,
     connection::Connection,
     control::Control,
@@ -33,4 +33,5 @@ pub use crate::{
     node::{Clock, Node, Parts, Stats, Task},
     service::{DecodeError, EncodeError, Exchange, Handler, HandlerError, Method, Service},
     settings::{Engines, Idle, Settings},
+    writer::{Overflow, Writer},
 };

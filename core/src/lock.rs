@@ -9,9 +9,10 @@
 use std::{
     cell::{Cell, UnsafeCell},
     hint,
+    marker::PhantomData,
     ops::{Deref, DerefMut},
     sync::{
-        LazyLock, Mutex, MutexGuard, PoisonError,
+        LazyLock,
         atomic::{
             AtomicBool, AtomicU32, AtomicUsize,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -21,6 +22,7 @@ use std::{
     thread,
 };
 
+use parking_lot::{RawMutex, lock_api::RawMutex as _};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Threads that can earn a bias in the life of a process. Later ones use the mutex.
@@ -35,33 +37,28 @@ thread_local! {
 }
 
 pub(crate) struct BiasedLock<T> {
-    /// The seat that holds the bias. Changed under `streak`, and set only by that seat's thread.
+    /// The seat that holds the bias. Changed under `mutex`, and set only by that seat's thread.
     favoured: AtomicUsize,
     /// Threads that are waiting to enter.
     waiting: AtomicU32,
     /// One flag for each seat, so that a thread that has just lost the bias disturbs no other.
     inside: [AtomicBool; SEATS],
-    streak: Mutex<Streak>,
+    mutex: RawMutex,
+    /// The last thread to take the mutex, and how many times in a row it did.
+    streak: Cell<(usize, u32)>,
     value: UnsafeCell<T>,
 }
 
-#[derive(Default)]
-struct Streak {
-    thread: usize,
-    length: u32,
-}
-
 // SAFETY: a `Guard` is the only way to the value, and at most one exists at a time.
+// The streak is used only under the mutex.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
+/// Two words, so that it travels in registers.
 pub(crate) struct Guard<'a, T> {
-    value: &'a UnsafeCell<T>,
-    entry: Entry<'a>,
-}
-
-enum Entry<'a> {
-    Biased(&'a AtomicBool),
-    Locked(#[expect(dead_code, reason = "held until the guard drops")] MutexGuard<'a, Streak>),
+    lock: &'a BiasedLock<T>,
+    /// This thread's flag if it entered by its bias. Otherwise it holds the mutex.
+    inside: Option<&'a AtomicBool>,
+    _stays_on_its_thread: PhantomData<*mut T>,
 }
 
 impl<T> BiasedLock<T> {
@@ -72,13 +69,19 @@ impl<T> BiasedLock<T> {
             favoured: AtomicUsize::new(NOBODY),
             waiting: AtomicU32::new(0),
             inside: [const { AtomicBool::new(false) }; SEATS],
-            streak: Mutex::default(),
+            mutex: RawMutex::INIT,
+            streak: Cell::default(),
             value: UnsafeCell::new(value),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.lock_by_bias().unwrap_or_else(|| self.lock_by_mutex())
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_by_bias(&self) -> Option<Guard<'_, T>> {
         let seat = SEAT.get();
         let inside = &self.inside[seat % SEATS];
         if self.favoured.load(Relaxed) == seat && !inside.load(Relaxed) {
@@ -86,11 +89,20 @@ impl<T> BiasedLock<T> {
             // The `membarrier` in `withdraw_bias` makes this a full fence when it matters.
             compiler_fence(SeqCst);
             if self.favoured.load(Relaxed) == seat {
-                return Guard { value: &self.value, entry: Entry::Biased(inside) };
+                return Some(Guard {
+                    lock: self,
+                    inside: Some(inside),
+                    _stays_on_its_thread: PhantomData,
+                });
             }
             inside.store(false, Release);
         }
-        Guard { value: &self.value, entry: self.enter_by_mutex() }
+        None
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_by_mutex(&self) -> Guard<'_, T> {
+        Guard { lock: self, inside: self.enter_by_mutex(), _stays_on_its_thread: PhantomData }
     }
 
     /// Whether another thread is waiting, so that one that only polls should step aside.
@@ -111,30 +123,28 @@ impl<T> BiasedLock<T> {
         self.lock()
     }
 
-    #[inline(never)]
-    fn enter_by_mutex(&self) -> Entry<'_> {
+    /// Returns this thread's flag if it has just earned the bias, and so let go of the mutex.
+    #[cold]
+    fn enter_by_mutex(&self) -> Option<&AtomicBool> {
         let seat = SEAT.get();
         assert!(!self.inside[seat].load(Relaxed), "an engine was entered from inside itself");
-        let mut streak = self.streak.try_lock().unwrap_or_else(|_| {
-            self.while_waiting(|| self.streak.lock().unwrap_or_else(PoisonError::into_inner))
-        });
+        if !self.mutex.try_lock() {
+            self.while_waiting(|| self.mutex.lock());
+        }
         let favoured = self.favoured.load(Relaxed);
         if favoured != NOBODY {
             self.while_waiting(|| self.withdraw_bias(favoured));
         }
 
-        let thread = SEAT.with(|seat| seat.as_ptr().addr());
-        let length = if streak.thread == thread { streak.length + 1 } else { 1 };
-        *streak = Streak { thread, length: length % STREAK_FOR_BIAS };
-        if length == STREAK_FOR_BIAS
-            && let Some(seat) = claim_seat()
-        {
-            // Unlocking the mutex publishes both stores to the next thread that enters.
-            self.inside[seat].store(true, Relaxed);
-            self.favoured.store(seat, Relaxed);
-            return Entry::Biased(&self.inside[seat]);
-        }
-        Entry::Locked(streak)
+        let (thread, (last, streak)) = (SEAT.with(|seat| seat.as_ptr().addr()), self.streak.get());
+        let streak = if thread == last { streak + 1 } else { 1 };
+        self.streak.set((thread, streak % STREAK_FOR_BIAS));
+        let seat = (streak == STREAK_FOR_BIAS).then(claim_seat)??;
+        self.inside[seat].store(true, Relaxed);
+        self.favoured.store(seat, Relaxed);
+        // SAFETY: it was locked above. Unlocking publishes both stores to the next thread.
+        unsafe { self.mutex.unlock() };
+        Some(&self.inside[seat])
     }
 
     fn while_waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
@@ -162,6 +172,11 @@ impl<T> BiasedLock<T> {
 static HAS_MEMBARRIER: LazyLock<bool> =
     LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
 
+/// Gives up this thread's bias on every lock. For a forked child, which holds none of them.
+pub(crate) fn leave_seat() {
+    SEAT.set(0);
+}
+
 fn claim_seat() -> Option<usize> {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     if SEAT.get() == 0 && *HAS_MEMBARRIER {
@@ -178,7 +193,7 @@ impl<T> Deref for Guard<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this is the only guard: it holds the mutex with the bias withdrawn, or the bias.
-        unsafe { &*self.value.get() }
+        unsafe { &*self.lock.value.get() }
     }
 }
 
@@ -186,15 +201,17 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-        unsafe { &mut *self.value.get() }
+        unsafe { &mut *self.lock.value.get() }
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Entry::Biased(inside) = self.entry {
-            inside.store(false, Release);
+        match self.inside {
+            Some(inside) => inside.store(false, Release),
+            // SAFETY: a guard without a flag holds the mutex, on the thread that locked it.
+            None => unsafe { self.lock.mutex.unlock() },
         }
     }
 }
@@ -232,7 +249,7 @@ mod tests {
         let lock = BiasedLock::new(0);
         earn_bias(&lock);
         let mut held = lock.lock();
-        assert_eq!(matches!(held.entry, Entry::Biased(_)), *HAS_MEMBARRIER);
+        assert_eq!(held.inside.is_some(), *HAS_MEMBARRIER);
         thread::scope(|scope| {
             let visitor = scope.spawn(|| *lock.lock());
             while !lock.is_wanted() {

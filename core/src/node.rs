@@ -12,6 +12,7 @@ use std::{
     time::Instant,
 };
 
+use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use crate::{
@@ -33,6 +34,8 @@ pub struct Node(Arc<Shared>);
 struct Shared {
     settings: Settings,
     engines: Vec<Arc<Engine>>,
+    /// By lane.
+    schemes: Vec<&'static str>,
     /// The drivers own the services, which may in turn hold connections of this node.
     services: Weak<Services>,
     control: Postbox,
@@ -94,6 +97,7 @@ impl Parts {
         let node = Node(Arc::new(Shared {
             settings: settings.clone(),
             engines: engines.clone(),
+            schemes: transports.iter().map(|transport| transport.scheme()).collect(),
             services: Arc::downgrade(&services),
             control: postbox.clone(),
             control_thread: Mutex::new(None),
@@ -148,7 +152,7 @@ impl Node {
         let now = (engine.clock)();
         let connection = Connection::new(self.clone(), engine, dial, name.into());
         let (reply, connected) = oneshot::channel();
-        let dialler = Dialler::new(index, connection.peer(), route, reply, now);
+        let dialler = Dialler::new(index, connection.peer, route, reply, now);
         self.control().post(Command::Connect(dial, dialler));
         let result = connected.await.unwrap_or_else(|_| Err(Error::closed()));
         result.map_err(|error| error.context(format_args!("cannot connect to {name}")))?;
@@ -169,7 +173,7 @@ impl Node {
         let (finish, output) = oneshot::channel();
         let engine = &self.0.engines[self.choose_engine(self.0.spawns.fetch_add(1, Relaxed))];
         if self.check_process().is_ok() {
-            engine.mailbox.spawn(Box::pin(async move { _ = finish.send(future.await) }));
+            engine.mailbox.spawn(Box::pin(future.map(|output| _ = finish.send(output))));
         }
         Task { output, engine: engine.clone() }
     }
@@ -188,6 +192,10 @@ impl Node {
         self.0.shutdown();
     }
 
+    pub(crate) fn scheme(&self, lane: usize) -> &'static str {
+        self.0.schemes[lane]
+    }
+
     pub(crate) fn control(&self) -> &Postbox {
         &self.0.control
     }
@@ -195,9 +203,8 @@ impl Node {
     /// The engine whose task is running, so that nothing crosses threads, or else each in turn.
     fn choose_engine(&self, turn: u64) -> usize {
         let engines = &self.0.engines;
-        Running::now()
-            .and_then(|running| engines.iter().position(|engine| running.is_on(engine)))
-            .unwrap_or(turn as usize % engines.len())
+        let running = engines.iter().position(|engine| Running::now().is_on(engine));
+        running.unwrap_or(turn as usize % engines.len())
     }
 
     fn check_process(&self) -> Result<(), Error> {

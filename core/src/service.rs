@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use crate::{Error, Writer};
+use crate::{Error, Overflow, Writer};
 
 /// A method of a service. On the wire it is a hash of its name, so its position does not matter.
 #[derive(Debug)]
@@ -46,10 +46,16 @@ impl fmt::Display for Method {
 /// Why a value did not become bytes.
 #[derive(Debug)]
 pub enum EncodeError {
-    /// The writer reported [`Overflow`](crate::Overflow).
+    /// The writer reported [`Overflow`].
     TooLarge,
     /// The value cannot be encoded, for this reason.
     Invalid(Box<str>),
+}
+
+impl From<Overflow> for EncodeError {
+    fn from(Overflow: Overflow) -> Self {
+        Self::TooLarge
+    }
 }
 
 /// Why bytes are not a value of the expected type.
@@ -89,14 +95,14 @@ pub trait Handler: Send {
         request: &[u8],
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), HandlerError>>;
+    ) -> Poll<Result<(), Box<HandlerError>>>;
 
     /// Polls a call that was pending.
     fn resume(
         &mut self,
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), HandlerError>>;
+    ) -> Poll<Result<(), Box<HandlerError>>>;
 }
 
 /// Why a [`Handler`] wrote no reply.

@@ -91,8 +91,14 @@ impl<'a> Frame<'a> {
             .to_le_bytes()
     }
 
-    /// Splits the first frame from the rest of a packet.
+    /// A packet holds the frames of a large message, or others, and never both.
     #[inline]
+    pub(crate) fn are_of_large_message(frames: &[u8]) -> bool {
+        frames.first().is_some_and(|&kind| kind >= FrameKind::Begin as u8)
+    }
+
+    /// Splits the first frame from the rest of a packet.
+    #[inline(always)]
     pub(crate) fn split(frames: &'a [u8]) -> Result<(Self, &'a [u8]), Violation> {
         let (header, rest) = frames.split_first_chunk().ok_or("a frame has no header")?;
         let word = u64::from_le_bytes(*header);
@@ -137,12 +143,9 @@ impl FailureCode {
         Ok((code, text))
     }
 
-    /// Replaces the contents of `body` with this failure.
-    #[cold]
-    pub(crate) fn write(self, detail: &str, body: &mut Vec<u8>) {
-        body.clear();
-        body.push(self as u8);
-        body.extend_from_slice(clipped(detail));
+    /// The body of a failure.
+    pub(crate) fn with(self, detail: &str) -> Vec<u8> {
+        [&[self as u8], clipped(detail)].concat()
     }
 }
 

@@ -49,7 +49,7 @@ impl<A: Serialize, R: Message> Exchange for Plain<A, R> {
         encode(&self.0, request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode(reply: &[u8]) -> Result<Self::Output, DecodeError> {
         decode(reply).map(|Field(value)| Ok(value))
     }
@@ -67,7 +67,7 @@ impl<A: Serialize, T: Message, E: Message> Exchange for Fallible<A, Result<T, E>
         encode(&self.0, request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode(reply: &[u8]) -> Result<Self::Output, DecodeError> {
         let result: Result<Field<T>, E> = decode(reply)?;
         Ok(result.map(|Field(value)| value).map_err(CallError::Application))

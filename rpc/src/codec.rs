@@ -18,7 +18,7 @@ pub(crate) fn encode(value: &impl Serialize, to: &mut Writer<'_>) -> Result<(), 
     value.serialize(&mut serializer).map_err(unencodable)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     let source = Source { rest: bytes, stack_floor: stack_position().saturating_sub(DECODE_STACK) };
     let mut deserializer = postcard::Deserializer::from_flavor(source);
@@ -68,12 +68,12 @@ struct Sink<'a, 'w>(&'a mut Writer<'w>);
 impl ser_flavors::Flavor for Sink<'_, '_> {
     type Output = ();
 
-    #[inline]
+    #[inline(always)]
     fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
         self.0.write(&[byte]).map_err(|_| Error::SerializeBufferFull)
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
         // Most lengths and numbers take one byte, which is not worth a call to memcpy.
         match bytes {

@@ -45,7 +45,7 @@ where
         request: &[u8],
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), HandlerError>> {
+    ) -> Poll<Result<(), Box<HandlerError>>> {
         let arguments = decode(request).map_err(HandlerError::Request)?;
         self.future.set(Some((self.method)(arguments)));
         self.resume(cx, reply)
@@ -56,10 +56,10 @@ where
         &mut self,
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), HandlerError>> {
+    ) -> Poll<Result<(), Box<HandlerError>>> {
         let future = self.future.as_mut().as_pin_mut().expect("a call has been started");
         let result = (self.to_wire)(ready!(future.poll(cx)));
         self.future.set(None);
-        Poll::Ready(encode(&result, reply).map_err(HandlerError::Reply))
+        Poll::Ready(Ok(encode(&result, reply).map_err(HandlerError::Reply)?))
     }
 }

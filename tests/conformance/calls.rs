@@ -148,9 +148,11 @@ pub async fn dropping_a_call_drops_the_handler(rig: &Rig) {
     let server = rig.server(|node| node).await;
     let node = rig.node(Side::Client, |node| node).await;
     let client = ProbeClient::new(node.connect(&server.address).await.unwrap());
-    // The large request is still on its way when it is dropped.
-    for len in [0, 1 << 20] {
-        assert!(client.wait_at_gate(0, pattern(len, 0)).now_or_never().is_none());
+    // The large request has begun to leave when it is dropped.
+    for len in [0, 4 << 20] {
+        let mut call = client.wait_at_gate(0, pattern(len, 0));
+        assert!((&mut call).now_or_never().is_none());
+        check_echo(&client, 1).await;
     }
     assert!(client.generate(100_000).now_or_never().is_none_or(|reply| reply.is_ok()));
     client.arrivals(2).await.unwrap();

@@ -133,6 +133,9 @@ impl Link {
                 }
             }
         }
+        if budget == 1 {
+            self.writer.expect_packet();
+        }
         (self.used, self.unfenced) = (true, true);
         if self.reader.must_wake_writer() {
             self.wake_peer();

@@ -152,6 +152,12 @@ impl Writer {
         }
     }
 
+    /// Starts taking the next line from the reader, who is polling it, while the packet is made.
+    #[inline]
+    pub(crate) fn expect_packet(&self) {
+        prefetch::to_write(self.memory.range(self.position.offset(), 0));
+    }
+
     /// Lends the bytes of the next packet. There must be room for them.
     #[inline]
     pub(crate) fn reserve(&mut self, len: usize) -> &mut [u8] {

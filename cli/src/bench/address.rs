@@ -2,7 +2,7 @@
 
 use std::{fmt, net::ToSocketAddrs, process};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use verbline::Connection;
@@ -25,11 +25,7 @@ impl fmt::Display for Transport {
 impl Transport {
     /// The one that really carries `connection`.
     pub fn of(connection: &Connection) -> Result<Self> {
-        match connection.path() {
-            path if path.starts_with("shared memory") => Ok(Self::Shm),
-            path if path.starts_with("rdma") => Ok(Self::Rdma),
-            path => bail!("the connection's path, {path:?}, names no known transport"),
-        }
+        Self::from_str(connection.transport(), false).map_err(anyhow::Error::msg)
     }
 }
 

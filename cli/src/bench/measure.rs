@@ -33,7 +33,9 @@ pub trait Operation: Clone + Send + Sync + 'static {
     fn bytes(&self) -> usize;
 
     /// The same operation, with the checks that are too slow to time.
-    fn thorough(&self) -> Self;
+    fn thorough(&self) -> Self {
+        self.clone()
+    }
 
     /// Performs it once and checks the outcome. No two in a phase have the same `stamp`.
     fn perform(&self, stamp: u64) -> impl Future<Output = Result<()>> + Send;

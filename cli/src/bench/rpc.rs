@@ -11,7 +11,7 @@ use super::{
     session::{self, Session},
 };
 use crate::{
-    payload::{Bulk, Small},
+    payload::{Bulk, Fixed, Small},
     service::{BenchmarkClient, Order},
     units::{self, parse_seconds, parse_size},
 };
@@ -63,7 +63,9 @@ impl Options {
 async fn call(session: Session, shape: Shape, length: Length) -> Result<Measurement> {
     let Shape { size, reply_size, in_flight } = shape;
     let client = BenchmarkClient::new(session.connection.clone());
-    let tally = if size == reply_size && size <= Small::CAPACITY {
+    let tally = if (size, reply_size) == (Fixed::SIZE, Fixed::SIZE) {
+        measure(&session, EchoFixed(client), in_flight, length).await?
+    } else if size == reply_size && size <= Small::CAPACITY {
         measure(&session, Echo { client, size }, in_flight, length).await?
     } else {
         let check_every_byte = size.max(reply_size) <= ALWAYS_CHECKED;
@@ -71,6 +73,22 @@ async fn call(session: Session, shape: Shape, length: Length) -> Result<Measurem
         measure(&session, Exchange { client, order }, in_flight, length).await?
     };
     Ok(Measurement::new(session.setting, shape, tally))
+}
+
+#[derive(Clone)]
+struct EchoFixed(BenchmarkClient);
+
+impl Operation for EchoFixed {
+    fn bytes(&self) -> usize {
+        2 * Fixed::SIZE
+    }
+
+    #[inline]
+    async fn perform(&self, stamp: u64) -> Result<()> {
+        let reply = self.0.echo_fixed(Fixed::stamped(stamp)).await?;
+        ensure!(reply.bears(stamp), "a reply differs from its request");
+        Ok(())
+    }
 }
 
 #[derive(Clone)]
@@ -82,10 +100,6 @@ struct Echo {
 impl Operation for Echo {
     fn bytes(&self) -> usize {
         2 * self.size
-    }
-
-    fn thorough(&self) -> Self {
-        self.clone()
     }
 
     #[inline]

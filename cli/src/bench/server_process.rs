@@ -50,12 +50,12 @@ impl ServerProcess {
 
     /// Through a pipe, since other users can read a command line and a file could be left behind.
     fn send_new_key(&mut self) -> Result<ClusterKey> {
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret).map_err(anyhow::Error::msg).context("cannot draw a key")?;
-        let digits = hex::encode(secret);
+        let key = ClusterKey::generate()?;
         let mut input = self.process.stdin.take().expect("it is piped");
-        input.write_all(digits.as_bytes()).context("cannot send the server process its key")?;
-        Ok(digits.parse()?)
+        input
+            .write_all(key.reveal().as_bytes())
+            .context("cannot send the server process its key")?;
+        Ok(key)
     }
 
     fn read_address(&mut self) -> Result<String> {

@@ -1,10 +1,11 @@
 //! Runs user code: starts handlers, resumes tasks and hands the answers to the engine.
 
 use std::{
+    borrow::Cow,
     collections::VecDeque,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     task::Poll,
-    thread,
 };
 
 use rustc_hash::FxHashMap;
@@ -15,9 +16,10 @@ use super::{
 };
 use crate::{
     DecodeError, EncodeError, Handler, HandlerError, Writer,
-    engine::{Caller, Engine, Inbox, Notice, PeerKey, Spawned},
+    engine::{Caller, Engine, Inbox, Notice, PeerKey, Spawned, State},
     session::Pace,
-    wire::{FailureCode, FrameKind, METHOD_ID, too_large},
+    wire::{FailureCode, Frame, FrameKind, METHOD_ID},
+    writer::Whole,
 };
 
 pub(super) struct Dispatcher<'s> {
@@ -28,8 +30,12 @@ pub(super) struct Dispatcher<'s> {
     waiting: FxHashMap<(PeerKey, u32), u32>,
     /// The requests of clients that are not reading their replies.
     held: FxHashMap<PeerKey, VecDeque<(Caller, Vec<u8>)>>,
-    reply: Vec<u8>,
+    /// Where handlers write.
+    reply: Writer<'s>,
 }
+
+/// What a poll of a handler gave, or `None` if it panicked.
+type Polled = Option<Poll<Result<(), Box<HandlerError>>>>;
 
 enum Work<'s> {
     Spawned(Spawned),
@@ -43,14 +49,14 @@ struct Serving<'s> {
 }
 
 impl<'s> Dispatcher<'s> {
-    pub(super) fn new(engine: &'s Engine, services: &'s Services) -> Self {
+    pub(super) fn new(engine: &'s Engine, services: &'s Services, room: &'s mut Whole) -> Self {
         Self {
             engine,
             methods: Methods::new(services),
             tasks: Tasks::new(engine),
             waiting: FxHashMap::default(),
             held: FxHashMap::default(),
-            reply: Vec::new(),
+            reply: Writer::new(room, &engine.pool),
         }
     }
 
@@ -62,44 +68,71 @@ impl<'s> Dispatcher<'s> {
         ready.extend(spawned.into_iter().map(|future| self.tasks.insert(Work::Spawned(future))));
     }
 
-    /// Empties the notices and ready tasks of `inbox`.
+    /// Empties the notices and ready tasks of `inbox`, and returns how many jobs that made.
     #[inline]
-    pub(super) fn run(&mut self, inbox: &mut Inbox) {
+    pub(super) fn run(&mut self, inbox: &mut Inbox) -> usize {
         // An answer that nothing follows is sent at once, and the others share packets.
-        let mut left = inbox.notices.len() + inbox.ready.len();
+        let (mut left, mut jobs) = (inbox.notices.len() + inbox.ready.len(), inbox.ready.len());
         let mut next_pace = || {
             left -= 1;
             if left == 0 { Pace::Alone } else { Pace::Batched }
         };
-        for notice in inbox.notices.drain(..) {
+        for notice in &mut inbox.notices {
             let pace = next_pace();
-            match notice {
-                Notice::Request(caller, body) if self.held.is_empty() => {
-                    self.start(caller, &inbox.bytes[body], pace);
+            jobs += match notice {
+                Notice::Requests(peer, run) => {
+                    self.start_all(*peer, &inbox.bytes[run.clone()], pace)
                 }
-                notice => self.handle_notice(notice, &inbox.bytes, pace),
-            }
+                other => {
+                    self.handle_notice(other);
+                    1
+                }
+            };
         }
+        inbox.notices.clear();
         inbox.bytes.clear();
-        for task in inbox.ready.drain(..) {
+        for &task in &inbox.ready {
             self.resume(task, next_pace());
         }
+        inbox.ready.clear();
         Running::clear();
+        jobs
+    }
+
+    /// Starts a run of requests, and returns their number. `pace` is for the last answer.
+    #[inline(always)]
+    fn start_all(&mut self, peer: PeerKey, mut frames: &[u8], pace: Pace) -> usize {
+        let mut count = 0;
+        while !frames.is_empty() {
+            let request;
+            (request, frames) = Frame::split(frames).expect("checked on arrival");
+            let caller = Caller::of_small_request(peer, request.call);
+            if self.held.is_empty() {
+                self.start(
+                    caller,
+                    request.body,
+                    if frames.is_empty() { pace } else { Pace::Batched },
+                );
+            } else {
+                self.start_or_hold(caller, Cow::Borrowed(request.body));
+            }
+            count += 1;
+        }
+        count
     }
 
     #[inline(never)]
-    fn handle_notice(&mut self, notice: Notice, bytes: &[u8], pace: Pace) {
-        match notice {
-            Notice::Request(caller, body) => match self.held.get_mut(&caller.peer) {
-                Some(held) => held.push_back((caller, bytes[body].to_vec())),
-                None => self.start(caller, &bytes[body], pace),
-            },
-            Notice::LargeRequest(caller, body) => self.start_or_hold(caller, body),
+    fn handle_notice(&mut self, notice: &mut Notice) {
+        match *notice {
+            Notice::Requests(..) => unreachable!("these are started in place"),
+            Notice::LargeRequest(caller, ref mut body) => {
+                self.start_or_hold(caller, mem::take(body).into())
+            }
             Notice::Cancel(peer, call) => self.cancel(peer, call),
             Notice::Drained(peer) => {
                 let mut held = self.held.remove(&peer).unwrap_or_default();
                 while let Some((caller, body)) = held.pop_front() {
-                    self.start_or_hold(caller, body);
+                    self.start_or_hold(caller, body.into());
                     if let Some(held_again) = self.held.get_mut(&peer) {
                         *held_again = held;
                         break;
@@ -118,11 +151,13 @@ impl<'s> Dispatcher<'s> {
         }
     }
 
-    fn start_or_hold(&mut self, caller: Caller, body: Vec<u8>) {
+    #[inline(never)]
+    fn start_or_hold(&mut self, caller: Caller, body: Cow<'_, [u8]>) {
         if let Some(held) = self.held.get_mut(&caller.peer) {
-            held.push_back((caller, body));
-        } else {
-            self.start(caller, &body, Pace::Batched);
+            return held.push_back((caller, body.into_owned()));
+        }
+        self.start(caller, &body, Pace::Batched);
+        if let Cow::Owned(body) = body {
             self.engine.pool.give(body);
         }
     }
@@ -144,105 +179,133 @@ impl<'s> Dispatcher<'s> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, caller: Caller, body: &[u8], pace: Pace) {
         let (id, arguments) = body.split_first_chunk::<METHOD_ID>().expect("checked on arrival");
         let Some(method) = self.methods.find(u64::from_le_bytes(*id)) else {
             return self.fail(caller, FailureCode::UnknownMethod, "");
         };
-        let mut handler = self.methods.take_handler(method);
-        let task = self.tasks.vacant();
+        let (handler, task) = (self.methods.next_handler(method), self.tasks.vacant());
         let (_, mut cx) = self.tasks.enter(task);
-        let mut reply = Writer::new(&mut self.reply, &self.engine.pool, self.engine.longest_body);
-        let polled = guarded(|| handler.start(arguments, &mut cx, &mut reply));
-        let serving = Serving { handler, method, caller };
-        match polled {
-            Poll::Ready(result) => self.finish(serving, result, pace),
-            Poll::Pending => {
-                self.tasks.insert(Work::Serving(serving));
-                self.waiting.insert((caller.peer, caller.call), task);
-            }
+        match guarded(|| handler.start(arguments, &mut cx, &mut self.reply)) {
+            Some(Poll::Ready(Ok(()))) => self.reply(caller, pace),
+            polled => self.set_aside(caller, method, polled),
         }
     }
 
-    #[inline]
-    fn resume(&mut self, task: u32, pace: Pace) {
-        match self.tasks.enter(task) {
-            (None, _) => {}
-            (Some(Work::Spawned(future)), mut cx) => {
-                if guarded(|| future.as_mut().poll(&mut cx)).is_ready() {
-                    discard(self.tasks.remove(task));
-                }
-            }
-            (Some(Work::Serving(serving)), mut cx) => {
-                let (pool, limit) = (&self.engine.pool, self.engine.longest_body);
-                let mut reply = Writer::new(&mut self.reply, pool, limit);
-                if let Poll::Ready(result) = guarded(|| serving.handler.resume(&mut cx, &mut reply))
-                    && let Some(Work::Serving(serving)) = self.tasks.remove(task)
-                {
-                    self.waiting.remove(&(serving.caller.peer, serving.caller.call));
-                    self.finish(serving, result, pace);
-                }
-            }
+    /// Deals with a handler that did not reply at once.
+    #[inline(never)]
+    fn set_aside(&mut self, caller: Caller, method: usize, polled: Polled) {
+        let serving = Serving { handler: self.methods.take_handler(method), method, caller };
+        if matches!(polled, Some(Poll::Pending)) {
+            let task = self.tasks.insert(Work::Serving(serving));
+            self.waiting.insert((caller.peer, caller.call), task);
+        } else {
+            self.finish(serving, polled, Pace::Batched);
         }
     }
 
     #[inline(always)]
+    fn resume(&mut self, task: u32, pace: Pace) {
+        match self.tasks.enter(task) {
+            (Some(Work::Spawned(future)), mut cx) => {
+                if guarded(|| future.as_mut().poll(&mut cx)) != Some(Poll::Pending) {
+                    discard(self.tasks.remove(task));
+                }
+            }
+            _ => self.resume_handler(task, pace),
+        }
+    }
+
+    #[inline(never)]
+    fn resume_handler(&mut self, task: u32, pace: Pace) {
+        let (Some(Work::Serving(serving)), mut cx) = self.tasks.enter(task) else { return };
+        let polled = guarded(|| serving.handler.resume(&mut cx, &mut self.reply));
+        if !matches!(polled, Some(Poll::Pending))
+            && let Some(Work::Serving(serving)) = self.tasks.remove(task)
+        {
+            self.waiting.remove(&(serving.caller.peer, serving.caller.call));
+            self.finish(serving, polled, pace);
+        }
+    }
+
     fn finish(
         &mut self,
         Serving { handler, method, caller }: Serving<'s>,
-        result: thread::Result<Result<(), HandlerError>>,
+        polled: Polled,
         pace: Pace,
     ) {
-        let Ok(result) = result else {
+        let Some(Poll::Ready(result)) = polled else {
             discard(handler);
             return self.fail(caller, FailureCode::Panicked, "");
         };
         self.methods.return_handler(method, handler);
         match result {
-            Ok(()) => self.answer(caller, FrameKind::Reply, pace),
-            Err(error) => self.fail_handler(caller, error),
+            Ok(()) => self.reply(caller, pace),
+            Err(error) => self.fail_handler(caller, *error),
+        }
+    }
+
+    /// Sends what the handler wrote.
+    #[inline(always)]
+    fn reply(&mut self, caller: Caller, pace: Pace) {
+        let Some(reply) = self.reply.small() else { return self.reply_large(caller) };
+        let congested = self.engine.state.lock().answer(caller, FrameKind::Reply, reply, pace);
+        self.reply.restart();
+        if congested {
+            self.hold(caller.peer);
+        }
+    }
+
+    #[inline(never)]
+    fn reply_large(&mut self, caller: Caller) {
+        match self.reply.finish().map(Cow::into_owned) {
+            Ok(reply) => self.answer_with(caller, |state| state.reply_large(caller, reply)),
+            Err(overflow) => self.fail_handler(caller, HandlerError::Reply(overflow.into())),
         }
     }
 
     #[cold]
     fn fail_handler(&mut self, caller: Caller, error: HandlerError) {
-        let (code, detail) = match error {
-            HandlerError::Request(DecodeError(why)) => (FailureCode::BadRequest, why),
-            HandlerError::Reply(EncodeError::Invalid(why)) => (FailureCode::BadReply, why),
-            HandlerError::Reply(EncodeError::TooLarge) => {
-                (FailureCode::ReplyTooLarge, too_large("reply", self.engine.longest_body).into())
+        match error {
+            HandlerError::Request(DecodeError(why)) => {
+                self.fail(caller, FailureCode::BadRequest, &why)
             }
-        };
-        self.fail(caller, code, &detail);
+            HandlerError::Reply(EncodeError::Invalid(why)) => {
+                self.fail(caller, FailureCode::BadReply, &why)
+            }
+            HandlerError::Reply(EncodeError::TooLarge) => {
+                let longest_body = self.engine.pool.longest_body();
+                self.answer_with(caller, |state| state.refuse_reply(caller, longest_body));
+            }
+        }
     }
 
     #[cold]
     fn fail(&mut self, caller: Caller, code: FailureCode, detail: &str) {
-        code.write(detail, &mut self.reply);
-        self.answer(caller, FrameKind::Failure, Pace::Batched);
+        self.answer_with(caller, |state| state.fail(caller, code, detail));
     }
 
-    #[inline(always)]
-    fn answer(&mut self, caller: Caller, kind: FrameKind, pace: Pace) {
-        let congested = self.engine.state.lock().answer(caller, kind, &mut self.reply, pace);
-        self.engine.pool.clear(&mut self.reply);
-        if congested {
-            self.held.entry(caller.peer).or_default();
+    fn answer_with(&mut self, caller: Caller, answer: impl FnOnce(&mut State) -> bool) {
+        self.reply.discard();
+        if answer(&mut self.engine.state.lock()) {
+            self.hold(caller.peer);
         }
+    }
+
+    #[cold]
+    fn hold(&mut self, peer: PeerKey) {
+        self.held.entry(peer).or_default();
     }
 }
 
-/// Polls user code so that its panic ends only its own task.
-#[inline]
-fn guarded<T>(poll: impl FnOnce() -> Poll<T>) -> Poll<thread::Result<T>> {
-    match catch_unwind(AssertUnwindSafe(poll)) {
-        Ok(polled) => polled.map(Ok),
-        Err(panic) => Poll::Ready(Err(panic)),
-    }
+/// Runs user code so that a panic, which gives `None`, ends only its own task.
+#[inline(always)]
+fn guarded<T>(run: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(run)).ok()
 }
 
 /// Drops user code, which may panic too.
 fn discard<T>(value: T) {
-    _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+    guarded(|| drop(value));
 }

@@ -1,6 +1,9 @@
 //! A node's services, and each driver's index of their methods.
 
-use std::sync::{Mutex, PoisonError};
+use std::{
+    mem,
+    sync::{Mutex, PoisonError},
+};
 
 use rustc_hash::FxHashMap;
 
@@ -38,7 +41,9 @@ pub(super) struct Methods<'s> {
 struct Entry<'s> {
     service: &'s dyn Service,
     method: &'static Method,
-    /// Handlers that run no call.
+    /// The handler for the next call, which usually finishes without leaving.
+    next: Box<dyn Handler + 's>,
+    /// Other handlers that run no call.
     spare: Vec<Box<dyn Handler + 's>>,
 }
 
@@ -55,6 +60,7 @@ impl<'s> Methods<'s> {
         }
     }
 
+    #[inline(never)]
     fn look_up(&mut self, id: u64) -> Option<usize> {
         let method = self.by_id.get(&id).copied().or_else(|| {
             self.index_new_services();
@@ -69,18 +75,24 @@ impl<'s> Methods<'s> {
             self.known += 1;
             for method in service.methods() {
                 self.by_id.insert(method.id(), self.entries.len());
-                self.entries.push(Entry { service: &**service, method, spare: Vec::new() });
+                let next = service.handler(method);
+                self.entries.push(Entry { service: &**service, method, next, spare: Vec::new() });
             }
         }
     }
 
     #[inline]
-    pub(super) fn take_handler(&mut self, method: usize) -> Box<dyn Handler + 's> {
-        let entry = &mut self.entries[method];
-        entry.spare.pop().unwrap_or_else(|| entry.service.handler(entry.method))
+    pub(super) fn next_handler(&mut self, method: usize) -> &mut (dyn Handler + 's) {
+        &mut *self.entries[method].next
     }
 
-    #[inline]
+    /// Takes the next handler away, with the call that it has started.
+    pub(super) fn take_handler(&mut self, method: usize) -> Box<dyn Handler + 's> {
+        let entry = &mut self.entries[method];
+        let spare = entry.spare.pop().unwrap_or_else(|| entry.service.handler(entry.method));
+        mem::replace(&mut entry.next, spare)
+    }
+
     pub(super) fn return_handler(&mut self, method: usize, handler: Box<dyn Handler + 's>) {
         self.entries[method].spare.push(handler);
     }

@@ -22,12 +22,14 @@ pub(crate) use self::{
 use crate::{
     Idle,
     engine::{Engine, Inbox, Mailbox, Parking, TIME_SLICE},
+    writer::Whole,
 };
 
 /// Empty turns between looks at the clock: about two microseconds, against 25 ns for a look.
 const TURNS_PER_CLOCK_READ: usize = 256;
-/// What a handler or task counts as, in empty turns.
-const TURNS_PER_JOB: usize = 4;
+/// Handlers and tasks between looks at the clock. These looks come just after something was sent,
+/// when they delay nothing.
+const JOBS_PER_CLOCK_READ: usize = 64;
 /// After this long without work, the peer may be waiting for this very core.
 const IDLE_BEFORE_YIELDING_CORE: Duration = Duration::from_micros(20);
 
@@ -71,8 +73,9 @@ impl Driver {
     /// Runs the engine.
     pub async fn run<R: Runtime>(self, mut runtime: R) {
         let engine = &*self.engine;
-        let mut dispatcher = Dispatcher::new(engine, &self.services);
-        let mut inbox = Inbox::default();
+        let mut room = Box::<Whole>::default();
+        let mut dispatcher = Dispatcher::new(engine, &self.services, &mut room);
+        let mut inbox = Box::default();
         let mut pacer = Pacer::new(engine);
         loop {
             if engine.birthplace.is_elsewhere() {
@@ -105,8 +108,8 @@ impl Drop for Driver {
 }
 
 /// Sends, receives, and runs whatever that made ready.
-#[inline]
-fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Inbox) -> Turn {
+#[inline(always)]
+fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Box<Inbox>) -> Turn {
     let mut state = engine.state.lock_last();
     state.flush();
     let moved = state.poll() | state.needs_flush();
@@ -121,21 +124,19 @@ fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Inbox) -> 
     if engine.mailbox.is_raised() {
         dispatcher.collect_mail(&mut inbox.ready);
     }
-    let (woken, own) = (inbox.wakers.len(), inbox.notices.len() + inbox.ready.len());
-    inbox.wakers.drain(..).for_each(Waker::wake);
-    let mut expects_traffic = expects_traffic;
-    if own > 0 {
-        dispatcher.run(inbox);
+    let woken = inbox.wakers.len();
+    let mut turn = Turn { jobs: woken, busy: moved, woke_others: woken > 0, expects_traffic };
+    if turn.woke_others {
+        inbox.wakers.drain(..).for_each(Waker::wake);
+    }
+    if !inbox.is_empty() {
+        turn.jobs += dispatcher.run(inbox);
         let mut state = engine.state.lock();
         state.flush();
-        expects_traffic = state.expects_traffic();
+        turn.expects_traffic = state.expects_traffic();
     }
-    Turn {
-        jobs: own + woken,
-        busy: moved || own + woken > 0,
-        woke_others: woken > 0,
-        expects_traffic,
-    }
+    turn.busy |= turn.jobs > 0;
+    turn
 }
 
 enum Next {
@@ -149,7 +150,8 @@ enum Next {
 struct Pacer<'e> {
     engine: &'e Engine,
     spin: Duration,
-    turns: usize,
+    empty_turns: usize,
+    jobs: usize,
     /// Whether there was work since the clock was read.
     busy: bool,
     idle_since: Option<Instant>,
@@ -162,17 +164,33 @@ impl<'e> Pacer<'e> {
             Idle::SpinThenSleep(spin) => spin,
             Idle::BusyPoll => Duration::MAX,
         };
-        Self { engine, spin, turns: 0, busy: false, idle_since: None, slice_end: (engine.clock)() }
+        Self {
+            engine,
+            spin,
+            empty_turns: 0,
+            jobs: 0,
+            busy: false,
+            idle_since: None,
+            slice_end: (engine.clock)(),
+        }
     }
 
     #[inline]
     fn next(&mut self, turn: &Turn, shared: bool) -> Next {
-        self.turns += 1 + turn.jobs * TURNS_PER_JOB;
-        self.busy |= turn.busy;
+        if turn.busy {
+            (self.busy, self.empty_turns) = (true, 0);
+            self.jobs += turn.jobs.max(1);
+        } else {
+            self.empty_turns += 1;
+        }
         // With nothing on its way, spinning would only take the lock from a lone caller.
         let done = !turn.expects_traffic && (turn.woke_others || shared && turn.jobs == 0);
         let dozing = !turn.busy && (self.idle_since.is_none() && !self.busy || self.spin.is_zero());
-        if done || dozing || self.turns >= TURNS_PER_CLOCK_READ {
+        if done
+            || dozing
+            || self.empty_turns >= TURNS_PER_CLOCK_READ
+            || self.jobs >= JOBS_PER_CLOCK_READ
+        {
             self.look_at_clock(done || dozing, turn.woke_others)
         } else if turn.woke_others {
             Next::Pause
@@ -184,7 +202,7 @@ impl<'e> Pacer<'e> {
     #[inline(never)]
     fn look_at_clock(&mut self, sleep_now: bool, woke_others: bool) -> Next {
         let now = (self.engine.clock)();
-        self.turns = 0;
+        (self.empty_turns, self.jobs) = (0, 0);
         let busy = mem::take(&mut self.busy);
         if busy {
             self.idle_since = Some(now);

@@ -65,8 +65,13 @@ impl Running {
     const NOTHING: Self = Self { engine: 0, waker: ptr::null(), task: 0 };
 
     #[inline]
-    pub(crate) fn now() -> Option<Self> {
-        Some(RUNNING.get()).filter(|running| running.engine != 0)
+    pub(crate) fn now() -> Self {
+        RUNNING.get()
+    }
+
+    #[inline]
+    pub(crate) fn is_nothing(self) -> bool {
+        self.engine == 0
     }
 
     pub(super) fn clear() {

@@ -31,10 +31,10 @@ impl State {
         self.hub.peers.remove(key.index as usize);
     }
 
-    /// The far end and the local path of the peer's latest link.
-    pub(crate) fn describe(&mut self, key: PeerKey) -> (String, String) {
+    /// The lane and the local path of the peer's latest link.
+    pub(crate) fn describe(&self, key: PeerKey) -> (usize, String) {
         let peer = &self.hub.peers[key.index as usize];
-        (peer.address.to_string(), peer.path.to_string())
+        (peer.lane, peer.path.to_string())
     }
 
     pub(crate) fn break_link(&mut self, key: PeerKey) {
@@ -147,7 +147,7 @@ impl State {
         let hub = &mut self.hub;
         let peer = &mut hub.peers[index as usize];
         (peer.address, peer.path) = (info.peer.as_str().into(), info.path.as_str().into());
-        peer.fault = None;
+        (peer.lane, peer.fault) = (link.lane, None);
         if let Err(violation) = peer.session.attach(link, info, peer_received, !peer.is_client) {
             let error = Error::garbage(violation);
             hub.end_session(index, &error, "");

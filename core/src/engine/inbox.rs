@@ -9,7 +9,7 @@ use crate::session::Weight;
 #[derive(Default)]
 pub(crate) struct Inbox {
     pub(crate) notices: Vec<Notice>,
-    /// The bodies of the small requests.
+    /// Copies of the packets that hold small requests.
     pub(crate) bytes: Vec<u8>,
     /// The driver's own tasks whose calls have ended.
     pub(crate) ready: Vec<u32>,
@@ -18,7 +18,8 @@ pub(crate) struct Inbox {
 }
 
 pub(crate) enum Notice {
-    Request(Caller, Range<usize>),
+    /// A run of request frames, which have been checked.
+    Requests(PeerKey, Range<usize>),
     LargeRequest(Caller, Vec<u8>),
     Cancel(PeerKey, u32),
     /// The peer has taken enough of its replies for more handlers to start.
@@ -33,6 +34,13 @@ pub(crate) struct Caller {
     pub(crate) peer: PeerKey,
     pub(crate) call: u32,
     pub(super) weight: Weight,
+}
+
+impl Caller {
+    #[inline]
+    pub(crate) fn of_small_request(peer: PeerKey, call: u32) -> Self {
+        Self { peer, call, weight: Weight::SMALL }
+    }
 }
 
 impl Inbox {

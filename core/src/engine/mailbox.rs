@@ -13,7 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use atomic_waker::AtomicWaker;
+use futures_util::task::AtomicWaker;
 
 pub(crate) type Spawned = Pin<Box<dyn Future<Output = ()> + Send>>;
 

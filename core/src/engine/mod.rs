@@ -13,6 +13,7 @@ mod peers;
 mod receive;
 mod server;
 mod state;
+mod waiting;
 
 use std::{
     mem,
@@ -28,12 +29,13 @@ use std::{
 pub use self::mailbox::Mailbox;
 pub(crate) use self::{
     admit::Plan,
-    calls::Waiter,
-    client::{Spin, TIME_SLICE, request_too_large},
+    calls::Timeout,
+    client::request_too_large,
     inbox::{Caller, Inbox, Notice},
     mailbox::Spawned,
     peers::PeerKey,
     state::{Parking, State},
+    waiting::TIME_SLICE,
 };
 use crate::{
     Clock, Error, Idle, Settings, buffer::Pool, control::Postbox, fork::Birthplace,
@@ -46,8 +48,6 @@ pub(crate) struct Engine {
     pub(crate) mailbox: Arc<Mailbox>,
     pub(crate) birthplace: Birthplace,
     pub(crate) idle: Idle,
-    /// The longest body that this node's own limit allows.
-    pub(crate) longest_body: usize,
     pub(crate) clock: Clock,
     born: Instant,
     /// When the driver has promised to run the timers by, in nanoseconds from `born`.
@@ -63,7 +63,8 @@ impl Engine {
         control: Postbox,
         clock: Clock,
     ) -> Result<Self, Error> {
-        let (born, pool) = (clock(), Arc::<Pool>::default());
+        let (born, pool) =
+            (clock(), Arc::new(Pool::new(settings.max_message_size + FRAMING_ALLOWANCE)));
         Ok(Self {
             readiness: readiness::any_of(lanes.iter().map(|lane| lane.fd()))?,
             state: BiasedLock::new(State::new(index, lanes, settings, pool.clone(), control, born)),
@@ -71,7 +72,6 @@ impl Engine {
             mailbox: Arc::default(),
             birthplace: Birthplace::here(),
             idle: settings.idle,
-            longest_body: settings.max_message_size + FRAMING_ALLOWANCE,
             clock,
             born,
             due: AtomicU64::new(TICK.as_nanos() as u64),

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     mem,
     sync::Arc,
+    time::Instant,
 };
 
 use slab::Slab;
@@ -43,6 +44,7 @@ pub(super) struct Peer {
     /// The far end and the local path of the latest link.
     pub(super) address: Box<str>,
     pub(super) path: Box<str>,
+    pub(super) lane: usize,
     /// Why there is no link.
     pub(super) fault: Option<Box<Fault>>,
 
@@ -103,7 +105,8 @@ pub(super) struct Hub {
     /// Links that the control thread owns.
     pub(super) greeting: usize,
     pub(super) calls: Calls,
-    pub(super) inbox: Inbox,
+    /// Boxed, so that the driver takes it by swapping one word.
+    pub(super) inbox: Box<Inbox>,
     pub(super) unflushed: Vec<u32>,
     pub(super) chores: Vec<Chore>,
     pub(super) resumed: u64,
@@ -111,15 +114,17 @@ pub(super) struct Hub {
     pub(super) control: Postbox,
 }
 
+impl PeerKey {
+    #[inline(always)]
+    pub(super) fn find(self, peers: &mut Slab<Peer>) -> Option<&mut Peer> {
+        peers.get_mut(self.index as usize).filter(|peer| peer.generation == self.generation)
+    }
+}
+
 impl Peer {
     #[inline]
     pub(super) fn key(&self, index: u32) -> PeerKey {
         PeerKey { index, generation: self.generation }
-    }
-
-    #[inline]
-    pub(super) fn is(&self, key: PeerKey) -> bool {
-        self.generation == key.generation
     }
 
     #[inline]
@@ -130,6 +135,7 @@ impl Peer {
         }
     }
 
+    #[inline]
     pub(super) fn has_queued_calls(&self) -> bool {
         !self.queued_small.is_empty() || !self.queued_large.is_empty()
     }
@@ -148,6 +154,7 @@ impl Hub {
         terms: Terms,
         pool: Arc<Pool>,
         control: Postbox,
+        now: Instant,
     ) -> Self {
         Self {
             engine,
@@ -157,8 +164,8 @@ impl Hub {
             clients: BTreeMap::new(),
             links: (0..lanes).map(|_| Links::default()).collect(),
             greeting: 0,
-            calls: Calls::default(),
-            inbox: Inbox::default(),
+            calls: Calls::new(now),
+            inbox: Box::default(),
             unflushed: Vec::new(),
             chores: Vec::new(),
             resumed: 0,
@@ -175,7 +182,7 @@ impl Hub {
     }
 
     pub(super) fn peer(&mut self, key: PeerKey) -> Option<&mut Peer> {
-        self.peers.get_mut(key.index as usize).filter(|peer| peer.is(key))
+        key.find(&mut self.peers)
     }
 
     #[inline]
@@ -239,7 +246,7 @@ impl Hub {
             return;
         }
         if unanswered || peer.has_queued_calls() {
-            self.calls.fail_all(index, error, &mut self.inbox, &self.pool);
+            self.calls.fail_all(index, error, &mut self.inbox);
         }
         (peer.queued_small, peer.queued_large) = Default::default();
         peer.epoch = peer.epoch.wrapping_add(1);

@@ -1,8 +1,11 @@
 //! What an engine does with the events of its lanes.
 
+use std::mem;
+
 use super::{
-    inbox::{Caller, Notice},
-    peers::{Chore, Hub, LinkSlot, Owner},
+    calls::Calls,
+    inbox::{Caller, Inbox, Notice},
+    peers::{Chore, Hub, LinkSlot, Owner, Peer},
 };
 use crate::{
     Error, ErrorKind,
@@ -10,11 +13,12 @@ use crate::{
     error::peer_text,
     session::{Link, Packet, Weight},
     transport::{Events, Fault, FaultKind, LinkId, LinkInfo, Ticket},
-    wire::{FailureCode, Frame, FrameKind, LONGEST_WHOLE, METHOD_ID, Violation},
+    wire::{FailureCode, Frame, FrameKind, HEADER, LONGEST_WHOLE, METHOD_ID, Violation},
 };
 
 /// Each end of a handshake sends two packets.
 const HANDSHAKE_PACKETS: u8 = 2;
+const NOT_CALLED: Violation = "it answered a call that was not made";
 
 pub(super) struct Arrivals<'a> {
     pub(super) hub: &'a mut Hub,
@@ -94,7 +98,7 @@ impl Events for Arrivals<'_> {
 
 impl Hub {
     /// Returns whether the packet held frames.
-    #[inline]
+    #[inline(always)]
     fn handle_packet(&mut self, index: u32, bytes: &[u8]) -> Result<bool, Violation> {
         let peer = &mut self.peers[index as usize];
         let frames = match peer.session.channel.handle_packet(bytes)? {
@@ -107,10 +111,10 @@ impl Hub {
         if peer.session.needs_flush() || peer.has_queued_calls() {
             peer.flush_later(index, &mut self.unflushed);
         }
-        if peer.is_client {
-            self.handle_client_frames(index, frames)?;
-        } else {
-            self.handle_server_frames(index, frames)?;
+        match (peer.is_client, Frame::are_of_large_message(frames)) {
+            (true, false) => self.handle_requests(index, frames)?,
+            (false, false) => self.handle_answers(index, frames)?,
+            (_, true) => self.handle_pieces(index, frames)?,
         }
         Ok(!frames.is_empty())
     }
@@ -128,82 +132,121 @@ impl Hub {
         self.end_session(index, &Error::garbage(violation), &reason);
     }
 
-    #[inline]
-    fn handle_client_frames(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
-        let (peer, inbox) = (&mut self.peers[index as usize], &mut self.inbox);
-        let (key, session) = (peer.key(index), &mut peer.session);
-        let longest_whole = session.longest_body().min(LONGEST_WHOLE);
+    /// Copies the packet to the inbox and checks the copy, which the driver then reads.
+    #[inline(always)]
+    fn handle_requests(&mut self, index: u32, packet: &[u8]) -> Result<(), Violation> {
+        let (peer, Inbox { bytes, notices, .. }) =
+            (&mut self.peers[index as usize], &mut *self.inbox);
+        let (key, mut run_start, notices_before) = (peer.key(index), bytes.len(), notices.len());
+        bytes.extend_from_slice(packet);
+        let (mut frames, end) = (&bytes[run_start..], bytes.len());
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::split(frames)?;
-            let mut admit = |weight| {
-                if !session.window.try_enter(weight) {
-                    return Err("it sent more requests than the window allows");
+            if frame.kind == FrameKind::Request {
+                if !(METHOD_ID..=LONGEST_WHOLE).contains(&frame.body.len()) {
+                    return Err("a request is outside the agreed sizes");
                 }
-                peer.cancels_allowed = session.window.size().min(peer.cancels_allowed + 1);
-                Ok(Caller { peer: key, call: frame.call, weight })
-            };
-            match frame.kind {
-                FrameKind::Request if (METHOD_ID..=longest_whole).contains(&frame.body.len()) => {
-                    let (caller, start) = (admit(Weight::default())?, inbox.bytes.len());
-                    inbox.bytes.extend_from_slice(frame.body);
-                    inbox.notices.push(Notice::Request(caller, start..inbox.bytes.len()));
+                peer.admit_request(Weight::SMALL)?;
+            } else if frame.kind == FrameKind::Cancel && frame.body.is_empty() {
+                let run = mem::replace(&mut run_start, end - frames.len())..run_start - HEADER;
+                notices.extend((!run.is_empty()).then_some(Notice::Requests(key, run)));
+                if let Some(left) = peer.cancels_allowed.checked_sub(1) {
+                    peer.cancels_allowed = left;
+                    notices.push(Notice::Cancel(key, frame.call));
                 }
-                FrameKind::Request => return Err("a request is outside the agreed sizes"),
-                FrameKind::Piece => {
-                    if let Some(body) = session.assembly.add(frame)? {
-                        inbox.notices.push(Notice::LargeRequest(admit(Weight::of(&body))?, body));
-                    }
-                }
-                FrameKind::Begin => session.begin_assembly(frame, &self.pool)?,
-                FrameKind::Cancel if peer.cancels_allowed > 0 => {
-                    peer.cancels_allowed -= 1;
-                    inbox.notices.push(Notice::Cancel(key, frame.call));
-                }
-                FrameKind::Cancel => {}
-                FrameKind::Reply | FrameKind::Failure => return Err("a client sent an answer"),
+            } else {
+                return Err("a client sent a frame that is not for a server");
             }
+        }
+        if run_start < end {
+            notices.push(Notice::Requests(key, run_start..end));
+        } else if notices.len() == notices_before {
+            // Otherwise packets that mean nothing could fill the inbox while the driver is away.
+            bytes.truncate(end - packet.len());
         }
         Ok(())
     }
 
-    #[inline]
-    fn handle_server_frames(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
-        let session = &mut self.peers[index as usize].session;
+    #[inline(always)]
+    fn handle_answers(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
+        let window = &mut self.peers[index as usize].session.window;
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::split(frames)?;
-            let slot = self.calls.sent_to(index, frame.call);
-            let slot = slot.ok_or("it answered a call that was not made")?;
-            match frame.kind {
-                FrameKind::Reply if slot.is_pending() => {
-                    slot.body.extend_from_slice(frame.body);
-                    slot.reply(&mut self.inbox);
-                }
-                FrameKind::Reply => {}
-                FrameKind::Failure => slot.fail(failure(frame.body)?, &mut self.inbox),
-                FrameKind::Begin => {
-                    session.begin_assembly(frame, &self.pool)?;
-                    continue;
-                }
-                FrameKind::Piece => match session.assembly.add(frame)? {
-                    None => continue,
-                    Some(body) if slot.is_pending() => {
-                        slot.body = body;
-                        slot.reply(&mut self.inbox);
-                    }
-                    Some(unwanted) => self.pool.give(unwanted),
-                },
-                FrameKind::Request | FrameKind::Cancel => return Err("a server made a call"),
+            let weight = if frame.kind == FrameKind::Reply {
+                let store = |body: &mut Vec<u8>| body.extend_from_slice(frame.body);
+                self.calls
+                    .handle_reply(index, frame.call, &mut self.inbox, store)
+                    .ok_or(NOT_CALLED)?
+            } else {
+                handle_failure(
+                    &mut self.calls,
+                    &mut self.inbox,
+                    index,
+                    frame.kind,
+                    frame.call,
+                    frame.body,
+                )?
+            };
+            window.leave(weight);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn handle_pieces(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
+        while !frames.is_empty() {
+            let frame;
+            (frame, frames) = Frame::split(frames)?;
+            let peer = &mut self.peers[index as usize];
+            let Some(body) = peer.session.assemble(frame, &self.pool)? else { continue };
+            if peer.is_client {
+                let (key, weight) = (peer.key(index), Weight::of(&body));
+                peer.admit_request(weight)?;
+                let caller = Caller { peer: key, call: frame.call, weight };
+                self.inbox.notices.push(Notice::LargeRequest(caller, body));
+                continue;
             }
-            session.window.leave(slot.weight);
-            self.calls.settle(frame.call);
+            let weight =
+                self.calls.handle_reply(index, frame.call, &mut self.inbox, |to| *to = body);
+            peer.session.window.leave(weight.ok_or(NOT_CALLED)?);
         }
         Ok(())
     }
 }
 
+impl Peer {
+    #[inline(always)]
+    fn admit_request(&mut self, weight: Weight) -> Result<(), Violation> {
+        if !self.session.window.try_enter(weight) {
+            return Err("it sent more requests than the window allows");
+        }
+        self.cancels_allowed = self.session.window.size().min(self.cancels_allowed + 1);
+        Ok(())
+    }
+}
+
+/// Returns the weight of the call that failed.
 #[cold]
+fn handle_failure(
+    calls: &mut Calls,
+    inbox: &mut Inbox,
+    peer: u32,
+    kind: FrameKind,
+    call: u32,
+    body: &[u8],
+) -> Result<Weight, Violation> {
+    if kind != FrameKind::Failure {
+        return Err("a server sent a frame that is not for a client");
+    }
+    let slot = calls.sent_to(peer, call).ok_or(NOT_CALLED)?;
+    slot.fail(failure(body)?, inbox);
+    let weight = slot.weight;
+    calls.settle(call);
+    Ok(weight)
+}
+
 fn failure(body: &[u8]) -> Result<Error, Violation> {
     let (code, text) = FailureCode::split(body)?;
     let text = peer_text(text);

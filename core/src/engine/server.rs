@@ -7,43 +7,67 @@ use super::{
 };
 use crate::{
     session::Pace,
-    wire::{FailureCode, FrameKind, too_large},
+    wire::{FailureCode, Frame, FrameKind, too_large},
 };
 
 /// Replies may pile up to this, or to one of the largest size, before new requests wait.
 const SMALLEST_BACKLOG_LIMIT: usize = 1 << 20;
 
+/// Each of these returns whether the caller's further requests should wait for
+/// [`Notice::Drained`].
 impl State {
-    /// Sends the answer to a call, and returns whether the caller's further requests should wait
-    /// for [`Notice::Drained`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn answer(
         &mut self,
         caller: Caller,
-        mut kind: FrameKind,
-        body: &mut Vec<u8>,
+        kind: FrameKind,
+        body: &[u8],
         pace: Pace,
     ) -> bool {
-        let (hub, index) = (&mut self.hub, caller.peer.index);
-        let Some(peer) = hub.peers.get_mut(index as usize).filter(|peer| peer.is(caller.peer))
-        else {
-            return false;
-        };
-        if body.len() > peer.session.longest_body() && kind == FrameKind::Reply {
-            kind = FrameKind::Failure;
-            FailureCode::ReplyTooLarge
-                .write(&too_large("reply", peer.session.longest_body()), body);
+        let Some(peer) = caller.peer.find(&mut self.hub.peers) else { return false };
+        if !peer.session.allows(body) && kind == FrameKind::Reply {
+            let longest_body = peer.session.longest_body();
+            return self.refuse_reply(caller, longest_body);
         }
         peer.session.window.leave(caller.weight);
-        if !peer.session.send(&mut self.lanes, kind, caller.call, body, pace) {
-            peer.flush_later(index, &mut hub.unflushed);
-            peer.congested |= peer.is_over_backlog_limit();
+        if peer.session.send_whole(&mut self.lanes, Frame { kind, call: caller.call, body }, pace) {
+            return peer.congested;
         }
-        peer.congested
+        peer.note_backlog(caller.peer.index, &mut self.hub.unflushed)
+    }
+
+    pub(crate) fn reply_large(&mut self, caller: Caller, body: Vec<u8>) -> bool {
+        let Some(peer) = caller.peer.find(&mut self.hub.peers) else { return false };
+        if !peer.session.allows(&body) {
+            let longest_body = peer.session.longest_body();
+            return self.refuse_reply(caller, longest_body);
+        }
+        peer.session.window.leave(caller.weight);
+        peer.session.send_large(caller.call, body);
+        peer.note_backlog(caller.peer.index, &mut self.hub.unflushed)
+    }
+
+    #[cold]
+    pub(crate) fn fail(&mut self, caller: Caller, code: FailureCode, detail: &str) -> bool {
+        self.answer(caller, FrameKind::Failure, &code.with(detail), Pace::Batched)
+    }
+
+    #[cold]
+    pub(crate) fn refuse_reply(&mut self, caller: Caller, longest_body: usize) -> bool {
+        self.fail(caller, FailureCode::ReplyTooLarge, &too_large("reply", longest_body))
     }
 }
 
 impl Peer {
+    #[inline(always)]
+    fn note_backlog(&mut self, index: u32, unflushed: &mut Vec<u32>) -> bool {
+        self.flush_later(index, unflushed);
+        if self.is_over_backlog_limit() {
+            self.congested = true;
+        }
+        self.congested
+    }
+
     #[inline]
     fn is_over_backlog_limit(&self) -> bool {
         let backlog = self.session.backlog();

@@ -7,10 +7,10 @@ use std::{
 };
 
 use super::{
-    client::Solitude,
     inbox::Inbox,
     peers::{Chore, Hub},
     receive::Arrivals,
+    waiting::Solitude,
 };
 use crate::{
     Error, ErrorKind, Settings, Stats,
@@ -49,7 +49,7 @@ impl State {
         now: Instant,
     ) -> Self {
         Self {
-            hub: Hub::new(engine, lanes.len(), Terms::of(settings), pool, control),
+            hub: Hub::new(engine, lanes.len(), Terms::of(settings), pool, control, now),
             lanes,
             parking: Parking::Awake,
             solitude: Solitude::new(settings.idle),
@@ -59,7 +59,7 @@ impl State {
     }
 
     #[inline]
-    pub(crate) fn inbox(&mut self) -> &mut Inbox {
+    pub(crate) fn inbox(&mut self) -> &mut Box<Inbox> {
         &mut self.hub.inbox
     }
 

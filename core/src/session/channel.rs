@@ -122,7 +122,7 @@ impl Channel {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle_packet<'a>(&mut self, bytes: &'a [u8]) -> Result<Packet<'a>, Violation> {
         let (header, body) = PacketHeader::split(bytes)?;
         self.heard = true;
@@ -147,7 +147,7 @@ impl Channel {
     }
 
     /// Sends `head` and `body` as one new data packet, if there is credit and room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         lanes: &mut Lanes,
@@ -164,8 +164,10 @@ impl Channel {
                 doorbell,
                 |_, to| {
                     let (to_head, to_body) = to.split_at_mut(head.len());
-                    to_head.copy_from_slice(head);
+                    // The body first. It was just written, so loading it waits for all earlier stores,
+                    // and one to the packet would miss the cache.
                     to_body.copy_from_slice(body);
+                    to_head.copy_from_slice(head);
                 },
             );
         if sent && let Some(guarded) = &mut self.guarded {
@@ -199,7 +201,7 @@ impl Channel {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(
         &mut self,
         lanes: &mut Lanes,
@@ -218,8 +220,8 @@ impl Channel {
         let header =
             PacketHeader { kind, window, number: self.sent as u16, received: self.received };
         let (to_header, to_body) = packet.split_at_mut(HEADER);
-        to_header.copy_from_slice(&header.to_bytes());
         fill(self, to_body);
+        to_header.copy_from_slice(&header.to_bytes());
         lane.commit(link.id, doorbell);
         self.sent = self.sent.wrapping_add(u32::from(kind == PacketKind::Data));
         self.owes_ack = false;

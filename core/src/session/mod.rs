@@ -10,7 +10,7 @@ mod outbound;
 mod replay;
 mod window;
 
-use std::{mem, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ use crate::{
     Settings,
     buffer::Pool,
     transport::LinkInfo,
-    wire::{FRAMING_ALLOWANCE, Frame, FrameKind, LONGEST_WHOLE, Violation},
+    wire::{FRAMING_ALLOWANCE, Frame, FrameKind, Violation},
 };
 
 /// How often sessions are checked for silence.
@@ -61,7 +61,7 @@ pub(crate) enum Pace {
 pub(crate) struct Session {
     pub(crate) channel: Channel,
     pub(crate) window: CallWindow,
-    pub(crate) assembly: Assembly,
+    assembly: Assembly,
     outbound: Outbound,
     /// The smaller of the two ends' size limits, with the framing allowance.
     longest_body: usize,
@@ -117,34 +117,39 @@ impl Session {
         !self.outbound.is_empty() || self.channel.has_housekeeping()
     }
 
-    /// Sends or queues a message, and returns whether it is on its way. A large body is taken.
+    /// Whether `body` is within the size limit.
     #[inline]
-    pub(crate) fn send(
-        &mut self,
-        lanes: &mut Lanes,
-        kind: FrameKind,
-        call: u32,
-        body: &mut Vec<u8>,
-        pace: Pace,
-    ) -> bool {
-        if body.len() > LONGEST_WHOLE {
-            self.outbound.queue_large(call, mem::take(body));
-            return false;
-        }
-        let frame = Frame { kind, call, body };
-        if pace == Pace::Alone && self.outbound.send_alone(&mut self.channel, lanes, frame) {
+    pub(crate) fn allows(&self, body: &[u8]) -> bool {
+        body.len() <= self.longest_body
+    }
+
+    /// Sends or stages a frame, and returns whether it is on its way.
+    #[inline(always)]
+    pub(crate) fn send_whole(&mut self, lanes: &mut Lanes, frame: Frame<'_>, pace: Pace) -> bool {
+        let (header, channel) = (frame.header(), &mut self.channel);
+        if pace == Pace::Alone && self.outbound.send_alone(channel, lanes, header, frame.body) {
             return true;
         }
-        self.outbound.stage(&mut self.channel, lanes, frame);
+        self.outbound.stage(channel, lanes, frame);
         false
     }
 
-    pub(crate) fn begin_assembly(
+    /// Leaves a large request or reply for the coming flushes.
+    pub(crate) fn send_large(&mut self, call: u32, body: Vec<u8>) {
+        self.outbound.queue_large(call, body);
+    }
+
+    /// Takes a frame of a large message, and returns the body once it is whole.
+    pub(crate) fn assemble(
         &mut self,
         frame: Frame<'_>,
         pool: &Pool,
-    ) -> Result<(), Violation> {
-        self.assembly.begin(frame, self.longest_body, pool)
+    ) -> Result<Option<Vec<u8>>, Violation> {
+        match frame.kind {
+            FrameKind::Begin => self.assembly.begin(frame, self.longest_body, pool).map(|()| None),
+            FrameKind::Piece => self.assembly.add(frame),
+            _ => Err("a small message shares a packet with a large one"),
+        }
     }
 
     pub(crate) fn cancel(&mut self, lanes: &mut Lanes, call: u32) {

@@ -1,6 +1,8 @@
 //! Packs a session's messages into packets: small ones together, large ones in pieces.
 
-use std::{collections::VecDeque, mem};
+use std::collections::VecDeque;
+
+use arrayvec::ArrayVec;
 
 use super::channel::{Channel, Lanes};
 use crate::{
@@ -12,10 +14,12 @@ use crate::{
 /// How much of a large message one flush sends, which bounds how long it holds the engine.
 const PIECES_PER_FLUSH: usize = 8;
 
+type Staged = ArrayVec<u8, { MIN_PACKET - HEADER }>;
+
 #[derive(Default)]
 pub(super) struct Outbound {
-    /// Frames that will share the next packet.
-    staged: Vec<u8>,
+    /// Frames that will share the next packet. An idle session has no room for them.
+    staged: Option<Box<Staged>>,
     /// Packets that the link has not taken. They go before `staged`.
     refused: VecDeque<Vec<u8>>,
     /// Sent in order, and only when no small message waits.
@@ -39,7 +43,7 @@ impl Outbound {
     /// Adopts a link's sizes. Packets that may be replayed must fit whichever link comes next.
     pub(super) fn fit(&mut self, info: &LinkInfo) {
         let max_packet = if info.budget.is_some() { MIN_PACKET } else { info.max_packet };
-        self.burst = info.burst.min(max_packet) - HEADER;
+        self.burst = info.burst.min(MIN_PACKET) - HEADER;
         self.piece = max_packet - 2 * HEADER;
     }
 
@@ -49,47 +53,61 @@ impl Outbound {
     }
 
     #[inline]
+    fn staged(&self) -> &[u8] {
+        self.staged.as_ref().map_or(&[], |staged| staged)
+    }
+
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.staged.is_empty() && self.backlog == 0
+        self.staged().is_empty() && self.backlog == 0
     }
 
     /// Sends a frame in a packet of its own, unless it would overtake another.
-    #[inline]
+    #[inline(never)]
     pub(super) fn send_alone(
         &mut self,
         channel: &mut Channel,
         lanes: &mut Lanes,
-        frame: Frame<'_>,
+        header: [u8; HEADER],
+        body: &[u8],
     ) -> bool {
-        self.staged.is_empty()
+        self.staged().is_empty()
             && self.refused.is_empty()
-            && channel.send(lanes, &frame.header(), frame.body, Doorbell::Now)
+            && channel.send(lanes, &header, body, Doorbell::Now)
     }
 
     /// Adds a frame to the next packet, sending that first if it is full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stage(&mut self, channel: &mut Channel, lanes: &mut Lanes, frame: Frame<'_>) {
-        if self.staged.len() + HEADER + frame.body.len() > self.burst {
-            self.seal(channel, lanes);
-        }
-        self.staged.extend_from_slice(&frame.header());
-        self.staged.extend_from_slice(frame.body);
+        let staged = match &mut self.staged {
+            Some(staged) if staged.len() + HEADER + frame.body.len() <= self.burst => staged,
+            _ => self.start_packet(channel, lanes),
+        };
+        let copied = staged.try_extend_from_slice(&frame.header());
+        copied
+            .and_then(|()| staged.try_extend_from_slice(frame.body))
+            .expect("a whole frame fits a packet");
     }
 
     #[inline(never)]
-    fn seal(&mut self, channel: &mut Channel, lanes: &mut Lanes) {
+    fn start_packet(&mut self, channel: &mut Channel, lanes: &mut Lanes) -> &mut Staged {
         if !self.send_staged(channel, lanes, Doorbell::Now) {
-            self.backlog += self.staged.len();
-            self.refused.push_back(mem::take(&mut self.staged));
+            self.backlog += self.staged().len();
+            self.refused.push_back(self.staged().to_vec());
         }
+        let staged = self.staged.get_or_insert_default();
+        staged.clear();
+        staged
     }
 
     /// Returns whether nothing is left staged.
     fn send_staged(&mut self, channel: &mut Channel, lanes: &mut Lanes, bell: Doorbell) -> bool {
-        let sent = self.staged.is_empty()
-            || self.refused.is_empty() && channel.send(lanes, &[], &self.staged, bell);
+        let Some(staged) = self.staged.as_mut().filter(|staged| !staged.is_empty()) else {
+            return true;
+        };
+        let sent = self.refused.is_empty() && channel.send(lanes, &[], staged, bell);
         if sent {
-            self.staged.clear();
+            staged.clear();
         }
         sent
     }
@@ -152,7 +170,7 @@ impl Outbound {
     }
 
     pub(super) fn release_memory(&mut self) {
-        self.staged.shrink_to_fit();
+        self.staged.take_if(|staged| staged.is_empty());
         self.refused.shrink_to_fit();
         self.large.shrink_to_fit();
     }

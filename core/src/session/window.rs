@@ -17,6 +17,8 @@ pub(crate) struct CallWindow {
 pub(crate) struct Weight(u32);
 
 impl Weight {
+    pub(crate) const SMALL: Self = Self(0);
+
     #[inline]
     pub(crate) fn of(body: &[u8]) -> Self {
         Self(if body.len() > LONGEST_WHOLE { body.len() as u32 } else { 0 })
