@@ -7,6 +7,8 @@
 //! lane only posts and polls. The two halves share no state: they exchange mail.
 
 mod address;
+#[cfg(test)]
+mod any_private_data;
 mod control;
 mod explain;
 mod fork;

@@ -14,7 +14,7 @@ use verbline_core::transport::{Fault, LinkInfo, Ticket};
 
 use crate::{
     pool::Pool,
-    verbs::{AsyncEvent, ContextId, QueuePair},
+    verbs::{AsyncEvent, ContextId, Moment, QueuePair},
 };
 
 /// Names a connection on the control side, until its lane has released it.
@@ -65,7 +65,7 @@ pub(crate) enum Notice {
     /// The lane will never post to this QP again. The last notice about a connection.
     Released(ConnectionKey),
     PoolFailed(PoolKey, Fault),
-    Device(ContextId, AsyncEvent),
+    Device(ContextId, AsyncEvent, Moment),
 }
 
 /// Sends notices, and wakes the control thread for them.

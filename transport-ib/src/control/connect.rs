@@ -16,7 +16,7 @@ use crate::{
     greeting::{self, Greeting},
     mail::{ConnectionKey, Opening, Order, QpName},
     pool::MAX_PACKET,
-    verbs::{CmEvent, CmId, QueuePair},
+    verbs::{CmEvent, CmId, Moment, QueuePair},
 };
 
 impl Route {
@@ -180,7 +180,7 @@ impl Rdma {
         let qp = QueuePair::new(&pool.queues)
             .map_err(|error| explain::cannot_make("a queue pair", pool.queues.device(), error))?;
         let (name, qp) = (QpName { pool: pool_key, number: qp.number() }, Arc::new(qp));
-        pool.connections.insert(name.number, key);
+        pool.connections.insert(name.number, (key, Moment::now()));
         self.connections[key].endpoint = Some(Endpoint { qp: qp.clone(), name });
         Ok(qp)
     }
@@ -206,7 +206,8 @@ impl Rdma {
             peer: text(id.peer_address()),
             path: format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default()),
             max_packet: MAX_PACKET,
-            burst: MAX_PACKET,
+            // One packet of an InfiniBand link. With more, a pipeline's two ends take turns.
+            burst: 4096,
             budget: Some(pool.budget.clone()),
         };
         let opening = Box::new(Opening { ticket, info });

@@ -61,7 +61,7 @@ pub(super) struct Connection {
     /// A dial has none until its route is resolved.
     pub(super) endpoint: Option<Endpoint>,
     pub(super) id: Arc<CmId>,
-    /// The adapter has reported that the QP is done with the SRQ.
+    /// The adapter has reported that the QP is done with the SRQ, or is gone.
     pub(super) last_receive_seen: bool,
     deadline: Option<Instant>,
 }

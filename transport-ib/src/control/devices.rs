@@ -16,7 +16,7 @@ use crate::{
     greeting::Greeting,
     mail::{ConnectionKey, Notice, Order, PoolKey},
     pool::Pool,
-    verbs::{AsyncEvent, CmEvent, CmId, ContextId, Device, Queues, Subscription},
+    verbs::{AsyncEvent, CmEvent, CmId, ContextId, Device, Moment, Queues, Subscription},
 };
 
 pub(super) struct DeviceEntry {
@@ -32,8 +32,9 @@ pub(super) struct DeviceEntry {
 pub(super) struct PoolEntry {
     pub(super) queues: Arc<Queues>,
     pub(super) budget: Arc<ReceiveBudget>,
-    /// By QP number.
-    pub(super) connections: FxHashMap<u32, ConnectionKey>,
+    /// By QP number, with when that QP was made.
+    pub(super) connections: FxHashMap<u32, (ConnectionKey, Moment)>,
+    made: Moment,
     engine: usize,
     /// It takes no new links, and goes with its last one.
     retired: bool,
@@ -62,6 +63,7 @@ impl Rdma {
             queues: pool.queues.clone(),
             budget: Arc::new(ReceiveBudget::new(pool.shape.receive_buffers as u32)),
             connections: FxHashMap::default(),
+            made: Moment::now(),
             engine,
             retired: false,
         });
@@ -98,24 +100,33 @@ impl Rdma {
                 let device = entry.events.device();
                 entry.deaf = true;
                 unwatch(&self.epoll, device.async_fd());
-                self.notifier.send(Notice::Device(device.id(), AsyncEvent::DeviceFailed));
+                self.notifier.send(Notice::Device(
+                    device.id(),
+                    AsyncEvent::DeviceFailed,
+                    Moment::now(),
+                ));
             }
         }
     }
 
-    /// The event may be about another node's object.
+    /// The event may be about another node's object, or one that has gone since it was `read`.
     pub(super) fn on_async_event(
         &mut self,
         context: ContextId,
         event: AsyncEvent,
+        read: Moment,
         now: Instant,
         host: &mut dyn Host,
     ) {
         let Some(entry) = self.device_entry(Some(context)) else { return };
         let device = entry.events.device().clone();
         let fault = |what: &str| explain::lost(format!("{} {what}", device.name()));
-        let mut pools = self.pools.iter().filter(|(_, pool)| pool.is_on(context));
-        let mut owner_of = |qp| pools.find_map(|(_, pool)| pool.connections.get(&qp).copied());
+        let mut pools =
+            self.pools.iter().filter(|(_, pool)| pool.is_on(context) && pool.made < read);
+        let mut owner_of = |qp| {
+            let &(key, made) = pools.find_map(|(_, pool)| pool.connections.get(&qp))?;
+            (made < read).then_some(key)
+        };
         match event {
             AsyncEvent::FirstPacket(qp) => {
                 let Some(key) = owner_of(qp) else { return };
@@ -144,15 +155,20 @@ impl Rdma {
                 self.fail_all(on_port, &fault, host);
             }
             AsyncEvent::DeviceFailed => {
-                self.retire_device(context, "failed: see the kernel's log", host);
+                self.retire_device(context, "failed: see the kernel's log", now, host);
             }
         }
     }
 
-    pub(super) fn on_device_removal(&mut self, context: Option<ContextId>, host: &mut dyn Host) {
+    pub(super) fn on_device_removal(
+        &mut self,
+        context: Option<ContextId>,
+        now: Instant,
+        host: &mut dyn Host,
+    ) {
         self.device_was_removed = true;
         if let Some(context) = context {
-            self.retire_device(context, "was removed", host);
+            self.retire_device(context, "was removed", now, host);
         }
     }
 
@@ -168,7 +184,7 @@ impl Rdma {
         }
     }
 
-    fn retire_device(&mut self, context: ContextId, what: &str, host: &mut dyn Host) {
+    fn retire_device(&mut self, context: ContextId, what: &str, now: Instant, host: &mut dyn Host) {
         let Some(entry) = self.device_entry(Some(context)).filter(|e| !e.retired) else { return };
         entry.retired = true;
         let fault = explain::lost(format!("{} {what}", entry.events.device().name()));
@@ -176,7 +192,11 @@ impl Rdma {
         for (_, pool) in &mut self.pools {
             pool.retired |= pool.is_on(context);
         }
-        self.fail_all(|connection| connection.id.context() == Some(context), &fault, host);
+        for key in self.connections.matching(|it| it.id.context() == Some(context)) {
+            // Waiting for a flush would spin: a dead device's completion channel stays readable.
+            self.on_last_receive(key, now);
+            self.fail(key, fault.clone(), host);
+        }
     }
 
     /// The next link of that engine and device gets a new pool.

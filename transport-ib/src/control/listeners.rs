@@ -75,6 +75,20 @@ impl Listeners {
 
 fn listen(channel: &Arc<EventChannel>, address: SocketAddr) -> io::Result<CmId> {
     let id = channel.create_id()?;
-    id.listen(address)?;
-    Ok(id)
+    match id.bind(address) {
+        // The kernel says this of a missing address, and also of a busy port if either side of the
+        // conflict is a wildcard.
+        Err(error)
+            if error.kind() == io::ErrorKind::AddrNotAvailable
+                && has_a_free_port(channel, address) =>
+        {
+            Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
+        }
+        bound => bound.and_then(|()| id.listen()).map(|()| id),
+    }
+}
+
+fn has_a_free_port(channel: &Arc<EventChannel>, mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    channel.create_id().and_then(|id| id.bind(address)).is_ok()
 }

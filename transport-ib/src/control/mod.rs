@@ -111,7 +111,9 @@ impl Rdma {
             Notice::Draining(key) => self.on_draining(key, now),
             Notice::Released(key) => self.on_released(key, now),
             Notice::PoolFailed(pool, fault) => self.retire_pool(pool, &fault, host),
-            Notice::Device(context, event) => self.on_async_event(context, event, now, host),
+            Notice::Device(context, event, read) => {
+                self.on_async_event(context, event, read, now, host)
+            }
         }
     }
 
@@ -120,7 +122,7 @@ impl Rdma {
             return self.on_request(id, event.greeting, host);
         }
         if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
-            self.on_device_removal(event.context, host);
+            self.on_device_removal(event.context, now, host);
         }
         if let Some(key) = self.connections.key_of(event.id) {
             self.on_connection_event(key, &event, host);

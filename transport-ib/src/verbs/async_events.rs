@@ -10,7 +10,7 @@ use std::{
 
 use verbline_ib_sys::*;
 
-use super::{Device, check, set_nonblocking};
+use super::{Device, Moment, check, set_nonblocking};
 use crate::{
     fork,
     mail::{Notice, Notifier},
@@ -61,7 +61,7 @@ impl Subscription {
             // SAFETY: the event is acknowledged only below.
             if let Some(event) = unsafe { translate(&raw) } {
                 for (_, notifier) in subscribers().iter().filter(|(d, _)| d.id() == device.id()) {
-                    notifier.send(Notice::Device(device.id(), event));
+                    notifier.send(Notice::Device(device.id(), event, Moment::now()));
                 }
             }
             // Only now can the object be destroyed, and its number or address be used again.

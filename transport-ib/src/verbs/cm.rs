@@ -172,13 +172,15 @@ impl CmId {
         socket_address(unsafe { &self.fields().route.addr.__bindgen_anon_2.dst_storage })
     }
 
-    pub(crate) fn listen(&self, address: SocketAddr) -> io::Result<()> {
+    pub(crate) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let address = SockAddr::from(address);
         // SAFETY: the id is live, and the address is only read.
-        unsafe {
-            check((self.api().rdma_bind_addr)(self.raw.as_ptr(), c_address(&address)))?;
-            check((self.api().rdma_listen)(self.raw.as_ptr(), BACKLOG))
-        }
+        check(unsafe { (self.api().rdma_bind_addr)(self.raw.as_ptr(), c_address(&address)) })
+    }
+
+    pub(crate) fn listen(&self) -> io::Result<()> {
+        // SAFETY: the id is live.
+        check(unsafe { (self.api().rdma_listen)(self.raw.as_ptr(), BACKLOG) })
     }
 
     pub(crate) fn resolve_address(

@@ -15,8 +15,8 @@ use verbline_ib_model::{Config, Fabric, Process};
 /// Of the smallest pool.
 pub const RECEIVE_BUFFERS: usize = 18;
 pub const DIAL_TIME: Duration = Duration::from_secs(2);
-/// A removed device's descriptors stay readable until its last QP has been flushed, in 100 ms.
-const SPIN_LIMIT: Duration = Duration::from_millis(110);
+/// How long a node may stay awake, with a removed device's descriptors readable, say.
+const SPIN_LIMIT: Duration = Duration::from_millis(2);
 /// Around the inline limits and the MTU.
 const LENGTHS: [usize; 9] = [1, 32, 60, 61, 220, 221, 4096, 4097, MIN_PACKET];
 

@@ -1,8 +1,8 @@
 //! One situation at a time, each of which Soft-RoCE forgives or cannot produce.
 
-use std::time::Duration;
+use std::{net::Ipv4Addr, time::Duration};
 
-use verbline_core::transport::{Close, FaultKind};
+use verbline_core::transport::{Close, FaultKind, Target, Transport};
 use verbline_ib_model::{Config, Network, Verb};
 
 use crate::cluster::{Cluster, DIAL_TIME, RECEIVE_BUFFERS};
@@ -194,4 +194,52 @@ fn a_node_that_is_dropped_under_load_tears_down_in_order() {
         cluster.nodes[0].close(links[0].0, Close::Drain);
         assert!(cluster.fabric.audit().posted_sends > 0);
     }
+}
+
+#[test]
+fn a_busy_port_is_told_from_an_address_that_no_device_has() {
+    let mut cluster = cluster(1);
+    let node = &mut cluster.nodes[0];
+    let (own, any) = (node.address.ip(), Ipv4Addr::UNSPECIFIED.into());
+    let mut listen = |ip, port| node.transport.listen(&Target::Socket((ip, port).into()));
+    listen(any, 7401).unwrap();
+    for (ip, port) in [(own, 7400), (any, 7400), (own, 7401), (any, 7401)] {
+        let fault = listen(ip, port).unwrap_err();
+        assert!(fault.kind == FaultKind::Resources && fault.message.contains("in use"), "{fault}");
+    }
+    for port in [7401, 7402] {
+        let fault = listen(Ipv4Addr::new(10, 0, 9, 9).into(), port).unwrap_err();
+        assert_eq!(fault.kind, FaultKind::Unavailable, "{fault}");
+    }
+}
+
+#[test]
+fn a_flush_is_not_waited_for_on_a_removed_device() {
+    let mut cluster = Cluster::new(1, Config { last_wqe_reached: false, ..Config::default() }, 2);
+    let (out, _) = cluster.connect(0, 1);
+    cluster.nodes[0].close(out, Close::Abort);
+    cluster.run_for(Duration::from_millis(1));
+    assert_eq!(cluster.nodes[0].process.audit().queue_pairs, 1);
+    cluster.nodes[0].host.device(0).remove();
+    let waited = cluster.run_until(|nodes| nodes[0].process.audit().protection_domains == 0);
+    assert_eq!(waited, Duration::ZERO);
+}
+
+#[test]
+fn a_late_event_does_not_fail_the_next_qp_with_that_number() {
+    const LINKS: usize = 300;
+    let mut cluster = Cluster::new(1, Config { reuse_qp_numbers: true, ..Config::default() }, 3);
+    let old: Vec<_> = (0..LINKS).map(|_| cluster.connect(0, 1).1).collect();
+    cluster.fabric.partition(&cluster.nodes[0].host, &cluster.nodes[1].host);
+    old.into_iter().for_each(|link| cluster.nodes[1].close(link, Close::Abort));
+    cluster.run_for(Duration::ZERO);
+
+    // It wakes to overdue flushes, their unread events and new requests, many polls' worth of each.
+    cluster.nodes[1].stopped = true;
+    (0..LINKS).for_each(|_| cluster.dial(2, 1));
+    cluster.run_for(SECOND / 5);
+    cluster.nodes[1].stopped = false;
+    cluster.run_for(SECOND);
+    let links = cluster.nodes[1].log().links.values();
+    assert_eq!(links.filter(|link| link.closed.is_none()).count(), LINKS);
 }
