@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::{Control, host::TransportHost};
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Settings,
     engine::{PeerKey, Plan},
     transport::{Address, Fault, FaultKind, LinkInfo, Purpose, Ticket},
 };
@@ -92,12 +92,11 @@ impl Control {
         let dialler = self.diallers.get_mut(&dial)?;
         dialler.plan =
             self.engines[dialler.engine].update(|state| state.plan_dial(dialler.peer))?;
-        let mut limit = self.settings.connect_timeout;
-        match dialler.plan {
-            Plan::NewSession => dialler.current = 0,
-            Plan::Resume { .. } => limit = limit.min(self.settings.peer_timeout / RESUME_ATTEMPTS),
+        let resumes = dialler.plan != Plan::NewSession;
+        if !resumes {
+            dialler.current = 0;
         }
-        dialler.deadline = self.now + limit;
+        dialler.deadline = self.now + attempt_time(&self.settings, resumes);
         Some(())
     }
 
@@ -171,6 +170,12 @@ impl Control {
             _ = first.send(Ok(()));
         }
     }
+}
+
+/// How long either end gives a link to be made and admitted.
+pub(super) fn attempt_time(settings: &Settings, resumes: bool) -> Duration {
+    let Settings { connect_timeout, peer_timeout, .. } = *settings;
+    if resumes { connect_timeout.min(peer_timeout / RESUME_ATTEMPTS) } else { connect_timeout }
 }
 
 /// Doubles with each failure, less up to half at random so that clients do not move in step.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{Command, Control, Postbox};
+use super::{Command, Control, Postbox, dials::attempt_time};
 use crate::{
     Settings,
     engine::Engine,
@@ -15,7 +15,7 @@ pub(super) struct TransportHost<'a> {
     settings: &'a Settings,
     engines: &'a [Arc<Engine>],
     postbox: &'a Postbox,
-    half_open: &'a HalfOpen,
+    half_open: &'a [HalfOpen; 2],
     accepted: &'a mut usize,
 }
 
@@ -31,7 +31,11 @@ impl<'a> TransportHost<'a> {
 
 impl Host for TransportHost<'_> {
     fn admit(&mut self, hint: u32) -> Option<Ticket> {
-        if Arc::strong_count(self.half_open) > self.settings.max_half_open {
+        // A stuck newcomer keeps its place for longer than a session can wait, so sessions that
+        // resume have places of their own.
+        let resumes = hint != 0;
+        let half_open = &self.half_open[usize::from(resumes)];
+        if Arc::strong_count(half_open) > self.settings.max_half_open {
             return None;
         }
         // A hint names the engine of a session that resumes. New sessions take turns.
@@ -41,8 +45,8 @@ impl Host for TransportHost<'_> {
         });
         Some(Ticket {
             engine: turn % self.engines.len(),
-            deadline: self.now + self.settings.connect_timeout,
-            purpose: Purpose::Accept(self.half_open.clone()),
+            deadline: self.now + attempt_time(self.settings, resumes),
+            purpose: Purpose::Accept(half_open.clone()),
         })
     }
 

@@ -91,7 +91,8 @@ pub struct Control {
     commands: Receiver<Command>,
     postbox: Postbox,
     now: Instant,
-    half_open: HalfOpen,
+    /// For new sessions, and for those that resume.
+    half_open: [HalfOpen; 2],
     accepted: usize,
     greetings: BTreeMap<(usize, Link), Greeting>,
     diallers: BTreeMap<u64, Dialler>,
@@ -118,7 +119,7 @@ impl Control {
             commands,
             postbox,
             now,
-            half_open: HalfOpen::default(),
+            half_open: Default::default(),
             accepted: 0,
             greetings: BTreeMap::new(),
             diallers: BTreeMap::new(),
