@@ -20,6 +20,10 @@ use crate::{
     transport::{Doorbell, Lane},
 };
 
+/// On standby only ticks and calls poll the lanes. Each does so often enough for the heartbeats of
+/// this many links.
+const LINKS_PER_STANDBY_POLL: usize = 8;
+
 pub(crate) struct State {
     pub(super) lanes: Vec<Box<dyn Lane>>,
     pub(super) hub: Hub,
@@ -27,6 +31,9 @@ pub(crate) struct State {
     pub(super) solitude: Solitude,
     pub(super) stopped: bool,
     last_tick: Instant,
+    /// The data packets that the sessions had received by the last tick, and since the one before.
+    received: usize,
+    received_lately: usize,
 }
 
 /// What the driver is doing, which tells others when it needs waking.
@@ -55,6 +62,8 @@ impl State {
             solitude: Solitude::new(settings.idle),
             stopped: false,
             last_tick: now,
+            received: 0,
+            received_lately: 0,
         }
     }
 
@@ -170,8 +179,9 @@ impl State {
 
     fn tick(&mut self, elapsed: Duration) {
         let hub = &mut self.hub;
-        let mut silent = Vec::new();
+        let (mut silent, mut received) = (Vec::new(), 0);
         for (index, peer) in &mut hub.peers {
+            received += peer.session.channel.received() as usize;
             peer.forget_unwanted_calls(&mut hub.calls);
             if peer.session.is_established() && !peer.session.handle_tick(elapsed) {
                 silent.push((index as u32, peer.fault.take()));
@@ -179,6 +189,7 @@ impl State {
                 peer.flush_later(index as u32, &mut hub.unflushed);
             }
         }
+        self.received_lately = received.saturating_sub(mem::replace(&mut self.received, received));
         let timeout = hub.terms.peer_timeout;
         for (index, fault) in silent {
             let cause =
@@ -200,7 +211,7 @@ impl State {
     pub(crate) fn park(&mut self) -> Parking {
         self.parking = if self.needs_flush() || !self.hub.inbox.is_empty() {
             Parking::Awake
-        } else if !self.expects_traffic() {
+        } else if !self.expects_traffic() && self.polls_suffice() {
             Parking::Standby
         } else if self.lanes.iter_mut().all(|lane| lane.arm()) {
             Parking::Armed
@@ -208,6 +219,15 @@ impl State {
             Parking::Awake
         };
         self.parking
+    }
+
+    /// Whether the lanes, left unarmed, would still be polled as fast as heartbeats come.
+    fn polls_suffice(&self) -> bool {
+        self.open_links() <= LINKS_PER_STANDBY_POLL * (1 + self.received_lately)
+    }
+
+    fn open_links(&self) -> usize {
+        self.hub.links.iter().map(|links| links.open).sum()
     }
 
     /// Returns whether the driver was asleep, in which case the caller must raise its mailbox.
@@ -239,7 +259,7 @@ impl State {
     pub(crate) fn add_to(&self, stats: &mut Stats) {
         let hub = &self.hub;
         stats.clients += hub.clients.len();
-        stats.links += hub.links.iter().map(|links| links.open).sum::<usize>();
+        stats.links += self.open_links();
         stats.calls_made += hub.calls.in_use();
         stats.links_replaced += hub.resumed;
         let clients = hub.peers.iter().filter(|(_, peer)| peer.is_client);
