@@ -48,12 +48,27 @@ pub(crate) struct ConnectRecord {
     pub(crate) outcome: Outcome,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) enum Outcome {
     Succeeded,
     Failed(Error),
     /// By its user, or with its task.
     Dropped,
+}
+
+impl fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Succeeded => f.write_str("Succeeded"),
+            Self::Dropped => f.write_str("Dropped"),
+            Self::Failed(error) => {
+                // The advice after the cause can quote the real process, and would not repeat.
+                let text = format!("{error:?}");
+                let cause = text.split(';').next().unwrap_or_default();
+                write!(f, "Failed({cause}, may_have_run: {})", error.may_have_run())
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -99,9 +114,12 @@ impl fmt::Display for Violation {
 }
 
 impl Record {
-    /// The whole run as text, down to the time of each thread's every step.
+    /// The run as text: a line for each step of a thread, each connect and each call.
     pub fn trace(&self) -> String {
-        format!("{self:?}")
+        let steps = self.steps.iter().map(|step| format!("{step:?}\n"));
+        let connects = self.connects.iter().map(|connect| format!("{connect:?}\n"));
+        let calls = self.calls.iter().map(|call| format!("{call:?}\n"));
+        steps.chain(connects).chain(calls).collect()
     }
 }
 

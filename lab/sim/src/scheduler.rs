@@ -123,10 +123,13 @@ impl Scheduler {
         let mut next = self.find_runnable(now).min(limit);
         if let Some(&place) = self.rng.choice(&self.runnable) {
             self.steps.push((now, self.actors[place].id));
+            // Work that arrives while a step takes its time would pass for spinning.
+            let is_suspect = self.actors[place].steps_without_rest >= FREE_STEPS / 2;
+            let takes = if is_suspect { Duration::ZERO } else { self.step_time };
             if self.actors[place].run(&self.clock).is_ready() {
                 self.actors.remove(place);
             }
-            next = limit.min(now + self.step_time.mul_f32(self.rng.f32()));
+            next = limit.min(now + takes.mul_f32(self.rng.f32()));
         } else {
             let packet = fabric.next_event().map(|due| self.clock.time(due));
             next = packet.into_iter().chain(self.clock.next_timer()).fold(next, Time::min);

@@ -17,10 +17,23 @@ fn no_seed_breaks_a_rule() {
 }
 
 #[test]
+fn a_session_resumes_while_a_stuck_handshake_takes_the_last_place() {
+    assert_eq!(run_seeds([1254, 2382]).failed_seeds, []);
+}
+
+#[test]
+fn a_client_with_hundreds_of_idle_connections_keeps_them() {
+    assert!(simulate(3062, None).connects.len() > 300, "the seed no longer has a crowd");
+    assert_eq!(run_seeds([3062]).failed_seeds, []);
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_twice() {
     let trace = |seed| simulate(seed, None).trace();
     for seed in seeds_from_environment(0..60) {
-        assert!(trace(seed) == trace(seed), "seed {seed} does not repeat");
+        let (first, second) = (trace(seed), trace(seed));
+        let difference = first.lines().zip(second.lines()).find(|(one, other)| one != other);
+        assert!(first == second, "seed {seed} does not repeat: {difference:#?}");
     }
     assert!(trace(0) != trace(1));
 }

@@ -35,6 +35,7 @@ pub(crate) struct User {
     index: usize,
     /// By server.
     kept: Mutex<BTreeMap<usize, Line>>,
+    idle: Mutex<Vec<Line>>,
 }
 
 #[derive(Clone)]
@@ -46,7 +47,7 @@ struct Line {
 
 impl User {
     pub(crate) fn new(node: Node, index: usize, recorder: Arc<Recorder>) -> Arc<Self> {
-        Arc::new(Self { recorder, node, index, kept: Mutex::default() })
+        Arc::new(Self { recorder, node, index, kept: Mutex::default(), idle: Mutex::default() })
     }
 
     pub(crate) async fn visit(self: Arc<Self>, visit: Visit) {
@@ -58,6 +59,13 @@ impl User {
         }
         if let Some(line) = self.line_to(visit.server).await {
             join_all(visit.calls.iter().map(|&plan| self.call(&line, plan, visit.on_driver))).await;
+        }
+        for _ in 0..visit.idle_connections {
+            let line = self.connect(visit.server, None).await;
+            self.idle.lock().unwrap().extend(line);
+        }
+        if visit.idle_connections > 0 {
+            self.recorder.clock.sleep(self.node.settings().peer_timeout).await;
         }
     }
 
@@ -85,20 +93,27 @@ impl User {
         self.kept.lock().unwrap().keys().copied().collect()
     }
 
+    pub(crate) fn connections(&self) -> usize {
+        self.kept.lock().unwrap().len() + self.idle.lock().unwrap().len()
+    }
+
     pub(crate) fn break_links(&self) {
         self.kept.lock().unwrap().values().for_each(|line| line.client.as_ref().break_link());
     }
 
     pub(crate) fn hang_up(&self) {
         self.kept.lock().unwrap().clear();
+        self.idle.lock().unwrap().clear();
     }
 
     async fn line_to(&self, server: usize) -> Option<Line> {
         let kept = self.kept.lock().unwrap().get(&server).cloned();
-        match kept {
-            Some(line) => Some(line),
-            None => self.connect(server, None).await,
+        if kept.is_some() {
+            return kept;
         }
+        let line = self.connect(server, None).await?;
+        self.kept.lock().unwrap().insert(server, line.clone());
+        Some(line)
     }
 
     async fn connect(&self, server: usize, give_up: Option<GiveUp>) -> Option<Line> {
@@ -112,9 +127,7 @@ impl User {
             connects.push(ConnectRecord { client: self.index, server, during, outcome });
             connects.len() - 1
         };
-        let line = Line { connection, client: ScriptedClient::new(result?.ok()?) };
-        self.kept.lock().unwrap().insert(server, line.clone());
-        Some(line)
+        Some(Line { connection, client: ScriptedClient::new(result?.ok()?) })
     }
 
     async fn call(&self, line: &Line, plan: CallPlan, on_driver: bool) -> bool {

@@ -16,6 +16,10 @@ pub(crate) const PATIENT: Duration = millis(20_000);
 pub(crate) const SMALL: usize = 8100;
 /// A payload this far over `max_message_size` is beyond the allowance for framing.
 const WELL_OVER: usize = 65;
+/// Enough connections for their heartbeats to overrun a receive queue that is not watched.
+const CROWD: usize = 400;
+/// Replies of this many bytes at once make a server hold back the requests that follow.
+const CONGESTING: usize = 3 << 19;
 
 /// A user's dealings with one server: some calls, made at once.
 #[derive(Clone, Debug)]
@@ -29,6 +33,8 @@ pub(crate) struct Visit {
     pub(crate) false_start: Option<GiveUp>,
     /// Whether it takes a new connection, which replaces the one that the node keeps.
     pub(crate) reconnects: bool,
+    /// Further connections, which it leaves idle for the rest of the run.
+    pub(crate) idle_connections: usize,
     pub(crate) calls: Vec<CallPlan>,
 }
 
@@ -75,6 +81,11 @@ pub(crate) fn draw(
         let client = (server + rng.usize(1..nodes.len())) % nodes.len();
         let limit = size_limit(nodes, client, server);
         let count = if rng.one_in(12) { rng.u32(10..40) } else { rng.u32(..5) };
+        let congests = count as usize * limit > CONGESTING;
+        let call = |rng: &mut Rng| {
+            let plan = CallPlan::draw(rng, weather, limit, nodes.len());
+            CallPlan { reply_len: if congests { limit } else { plan.reply_len }, ..plan }
+        };
         Visit {
             at: moments.draw(rng),
             client,
@@ -82,7 +93,8 @@ pub(crate) fn draw(
             on_driver: rng.bool(),
             false_start: rng.one_in(8).then(|| GiveUp::draw(rng)),
             reconnects: rng.one_in(8),
-            calls: (0..count).map(|_| CallPlan::draw(rng, weather, limit, nodes.len())).collect(),
+            idle_connections: if weather == Weather::Calm && rng.one_in(400) { CROWD } else { 0 },
+            calls: (0..count).map(|_| call(rng)).collect(),
         }
     };
     (0..rng.u32(4..16)).map(|_| visit(rng)).collect()

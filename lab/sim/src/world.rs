@@ -1,6 +1,6 @@
 //! One run: plays a scenario, lets the nodes recover, and takes them apart.
 
-use std::{mem, panic, sync::Arc, thread, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use verbline_ib_model::{Fabric, Host, Network};
@@ -11,9 +11,9 @@ use crate::{
     member::Member,
     observer::Sabotage,
     record::{Record, Recorder, Rule},
-    scenario::Scenario,
+    scenario::{Scenario, Weather},
     scheduler::Scheduler,
-    user::ip_of,
+    user::{User, ip_of},
     workload::{PATIENT, Visit},
 };
 
@@ -25,12 +25,6 @@ const LOOK_PERIOD: Duration = millis(50);
 
 /// Runs the scenario of `seed`, with a planted defect if one is given.
 pub fn simulate(seed: u64, sabotage: Option<Sabotage>) -> Record {
-    // Core keeps a buffer for each thread, whose size would carry over from one run to the next.
-    let run = thread::spawn(move || run(seed, sabotage));
-    run.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
-}
-
-fn run(seed: u64, sabotage: Option<Sabotage>) -> Record {
     let mut rng = Rng::with_seed(seed);
     let scenario = Scenario::draw(&mut rng);
     let mut world = World::new(&scenario, rng, sabotage);
@@ -179,7 +173,8 @@ impl World {
             world.live().find_map(Member::held_for_calls)
         })?;
 
-        self.live().flat_map(|member| &member.users).for_each(|user| user.hang_up());
+        self.check_idle_sessions();
+        self.users().for_each(|user| user.hang_up());
         self.wait_for(Rule::AllIsReturned, recovery, |world| {
             world.live().find_map(Member::held_for_connections)
         })?;
@@ -204,6 +199,20 @@ impl World {
                 self.scheduler.spawn_user(node, member.users[0].clone().reach(server, deadline));
             }
         }
+    }
+
+    /// No call would show the loss of an idle session, since the next one makes another.
+    fn check_idle_sessions(&self) {
+        let connections: usize = self.users().map(|user| user.connections()).sum();
+        let sessions: usize = self.live().map(|member| member.node.stats().clients).sum();
+        if sessions < connections && self.recorder.record().scenario.weather != Weather::Harsh {
+            let detail = format_args!("{connections} connections have {sessions} sessions");
+            self.recorder.report(Rule::MildFaultsAreHidden, detail);
+        }
+    }
+
+    fn users(&self) -> impl Iterator<Item = &Arc<User>> {
+        self.live().flat_map(|member| &member.users)
     }
 
     fn live(&self) -> impl Iterator<Item = &Member> {
