@@ -15,17 +15,18 @@ pub struct Fixed([u8; Self::SIZE]);
 impl Fixed {
     pub const SIZE: usize = 32;
 
-    /// Repeats `stamp`.
+    /// Repeats `stamp`. Short stamps make the compiler store whole vectors, as the encoder loads.
     #[inline]
-    pub fn stamped(stamp: u64) -> Self {
+    pub fn stamped(stamp: u32) -> Self {
         let mut bytes = [0; Self::SIZE];
         bytes.as_chunks_mut().0.fill(stamp.to_le_bytes());
         Self(bytes)
     }
 
     #[inline]
-    pub fn bears(&self, stamp: u64) -> bool {
-        self.0.as_chunks().0.iter().all(|word| u64::from_le_bytes(*word) == stamp)
+    pub fn bears(&self, stamp: u32) -> bool {
+        let pair = u64::from(stamp) << 32 | u64::from(stamp);
+        self.0.as_chunks().0.iter().all(|word| u64::from_le_bytes(*word) == pair)
     }
 
     #[inline]

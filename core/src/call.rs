@@ -1,6 +1,7 @@
 //! The future of one call.
 
 use std::{
+    hint,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -93,6 +94,7 @@ impl<X: Exchange> Future for Call<'_, X> {
         let reply = if engine.take_short_reply(number, &mut short) {
             &short[..]
         } else {
+            hint::cold_path();
             match ready!(engine.poll_call(number, cx)) {
                 Ok(reply) => long.insert(reply).bytes(),
                 Err(error) => {

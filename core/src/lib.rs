@@ -18,6 +18,7 @@ mod readiness;
 mod service;
 mod session;
 mod settings;
+mod task;
 pub mod transport;
 mod wire;
 mod writer;
@@ -30,8 +31,9 @@ pub use crate::{
     engine::Mailbox,
     error::{Error, ErrorKind},
     key::ClusterKey,
-    node::{Clock, Node, Parts, Stats, Task},
+    node::{Clock, Node, Parts, Stats},
     service::{DecodeError, EncodeError, Exchange, Handler, HandlerError, Method, Service},
     settings::{Engines, Idle, Settings},
+    task::Task,
     writer::{Overflow, Writer},
 };

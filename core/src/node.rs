@@ -2,21 +2,18 @@
 
 use std::{
     fmt,
-    pin::Pin,
     sync::{
         Arc, Mutex, PoisonError, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    task::{Context, Poll},
     thread::{self, JoinHandle},
     time::Instant,
 };
 
-use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use crate::{
-    Connection, Engines, Error, ErrorKind, Service, Settings,
+    Connection, Engines, Error, ErrorKind, Service, Settings, Task,
     control::{Command, Control, Dialler, Postbox},
     driver::{Driver, Running, Services, start_on_tokio, start_pinned},
     engine::Engine,
@@ -170,12 +167,8 @@ impl Node {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let (finish, output) = oneshot::channel();
         let engine = &self.0.engines[self.choose_engine(self.0.spawns.fetch_add(1, Relaxed))];
-        if self.check_process().is_ok() {
-            engine.mailbox.spawn(Box::pin(future.map(|output| _ = finish.send(output))));
-        }
-        Task { output, engine: engine.clone() }
+        Task::spawn(engine, future)
     }
 
     /// Counts what the node holds.
@@ -238,27 +231,5 @@ impl Drop for Shared {
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Node").field(self.settings()).finish()
-    }
-}
-
-/// The result of a spawned future. Dropping this leaves the future running.
-pub struct Task<T> {
-    output: oneshot::Receiver<T>,
-    engine: Arc<Engine>,
-}
-
-impl<T> Future for Task<T> {
-    type Output = Result<T, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.engine.birthplace.is_elsewhere() {
-            return Poll::Ready(Err(Error::forked()));
-        }
-        Pin::new(&mut self.output).poll(cx).map_err(|_| {
-            match self.engine.state.lock().is_stopped() {
-                true => Error::closed(),
-                false => Error::new(ErrorKind::Panicked, "the spawned task panicked"),
-            }
-        })
     }
 }

@@ -6,12 +6,14 @@
 use std::{
     mem,
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard},
-    time::{Duration, Instant},
+    sync::{Arc, LazyLock, Mutex, MutexGuard},
+    time::Duration,
 };
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
+// The cycle counter, as UCX and perftest read: the system clock would add 20 ns to each sample.
+use quanta::{Clock, Instant};
 
 use super::{progress::Progress, session::Session};
 use crate::payload::scramble;
@@ -26,6 +28,8 @@ const LONGEST_WARM_UP: Duration = Duration::from_millis(200);
 const WARM_UP_OPERATIONS: usize = 4096;
 const WARM_UP_BYTES: usize = 16 << 20;
 const LONGEST_LATENCY: Duration = Duration::from_secs(3600);
+
+static CLOCK: LazyLock<Clock> = LazyLock::new(Clock::new);
 
 /// One thing to measure, such as a call.
 pub trait Operation: Clone + Send + Sync + 'static {
@@ -135,7 +139,7 @@ impl Phase {
             progress,
             issued: 0,
             tally: Tally::new(),
-            began: Instant::now(),
+            began: CLOCK.now(),
         }
     }
 
@@ -169,10 +173,10 @@ impl Phase {
         Some(first..self.issued)
     }
 
-    fn record(&mut self, operations: u64, last_began: Instant, now: Instant) {
+    fn record(&mut self, operations: u64, latency: Duration) {
         self.tally.operations += operations;
-        self.tally.elapsed = now - self.began;
-        self.tally.latencies.saturating_record((now - last_began).as_nanos() as u64);
+        self.tally.elapsed = CLOCK.now() - self.began;
+        self.tally.latencies.saturating_record(latency.as_nanos() as u64);
     }
 
     #[cold]
@@ -183,20 +187,21 @@ impl Phase {
 }
 
 async fn repeat(operation: impl Operation, phase: Arc<Mutex<Phase>>) {
-    let mut next = lock(&phase).next_batch();
+    let (clock, mut next) = (&*CLOCK, lock(&phase).next_batch());
     while let Some(batch) = next {
         let mut last_began = None;
         for number in batch.clone() {
             if number + 1 == batch.end {
-                last_began = Some(Instant::now());
+                last_began = Some(clock.raw());
             }
             if let Err(error) = operation.perform(scramble(number)).await {
                 return lock(&phase).fail(error);
             }
         }
-        let now = Instant::now();
+        let now = clock.raw();
+        let latency = clock.delta(last_began.expect("no batch is empty"), now);
         let mut phase = lock(&phase);
-        phase.record(batch.end - batch.start, last_began.expect("no batch is empty"), now);
+        phase.record(batch.end - batch.start, latency);
         next = phase.next_batch();
     }
 }

@@ -85,8 +85,8 @@ impl Operation for EchoFixed {
 
     #[inline]
     async fn perform(&self, stamp: u64) -> Result<()> {
-        let reply = self.0.echo_fixed(Fixed::stamped(stamp)).await?;
-        ensure!(reply.bears(stamp), "a reply differs from its request");
+        let reply = self.0.echo_fixed(Fixed::stamped(stamp as u32)).await?;
+        ensure!(reply.bears(stamp as u32), "a reply differs from its request");
         Ok(())
     }
 }

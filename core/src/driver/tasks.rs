@@ -86,7 +86,7 @@ impl Running {
     /// The task's number, if it runs on `engine` and no combinator has put its own waker between.
     #[inline]
     pub(crate) fn task_of(self, engine: &Engine, waker: &Waker) -> Option<u32> {
-        (self.is_on(engine) && self.waker == waker.data()).then_some(self.task)
+        (self.is_on(engine) & (self.waker == waker.data())).then_some(self.task)
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures_util::task::AtomicWaker;
+use atomic_waker::AtomicWaker;
 
 pub(crate) type Spawned = Pin<Box<dyn Future<Output = ()> + Send>>;
 

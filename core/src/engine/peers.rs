@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    mem,
+    hint, mem,
     sync::Arc,
     time::Instant,
 };
@@ -130,6 +130,7 @@ impl Peer {
     #[inline]
     pub(super) fn flush_later(&mut self, index: u32, unflushed: &mut Vec<u32>) {
         if !self.unflushed {
+            hint::cold_path();
             self.unflushed = true;
             unflushed.push(index);
         }

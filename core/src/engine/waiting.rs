@@ -1,7 +1,7 @@
 //! How a call's future waits: by leaving a waker, or by polling the engine itself.
 
 use std::{
-    mem,
+    hint, mem,
     pin::pin,
     task::{Context, Poll},
     time::{Duration, Instant},
@@ -118,6 +118,7 @@ impl Engine {
             *number = Some(call);
             return Ok(task.is_none() && self.wait_elsewhere(state, call, cx));
         }
+        hint::cold_path();
         self.queue_call(peer, timeout, request, cx, number)
     }
 

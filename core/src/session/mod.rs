@@ -10,7 +10,7 @@ mod outbound;
 mod replay;
 mod window;
 
-use std::time::Duration;
+use std::{hint, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -127,8 +127,12 @@ impl Session {
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, lanes: &mut Lanes, frame: Frame<'_>, pace: Pace) -> bool {
         let (header, channel) = (frame.header(), &mut self.channel);
-        if pace == Pace::Alone && self.outbound.send_alone(channel, lanes, header, frame.body) {
-            return true;
+        if pace == Pace::Alone {
+            // Not rare, but this keeps its spills out of the batched path, which counts instructions.
+            hint::cold_path();
+            if self.outbound.send_alone(channel, lanes, header, frame.body) {
+                return true;
+            }
         }
         self.outbound.stage(channel, lanes, frame);
         false

@@ -1,6 +1,6 @@
 //! Packs a session's messages into packets: small ones together, large ones in pieces.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, hint};
 
 use arrayvec::ArrayVec;
 
@@ -81,7 +81,10 @@ impl Outbound {
     pub(super) fn stage(&mut self, channel: &mut Channel, lanes: &mut Lanes, frame: Frame<'_>) {
         let staged = match &mut self.staged {
             Some(staged) if staged.len() + HEADER + frame.body.len() <= self.burst => staged,
-            _ => self.start_packet(channel, lanes),
+            _ => {
+                hint::cold_path();
+                self.start_packet(channel, lanes)
+            }
         };
         let copied = staged.try_extend_from_slice(&frame.header());
         copied
