@@ -43,14 +43,25 @@ SHARED_MEMORY = [
     Case("shm/pipelined/tokio/tarpc", Rpc("tokio", PIPELINED), Tarpc(PIPELINED), rate(20)),
 ]
 
+# The peers busy-poll. An emulated round trip outlasts the default spin, so verbline does too, and
+# the cases named `default` show what sleeping costs.
 SOFT_ROCE = [
-    Case(f"rdma/{name}", Rpc("pinned", in_flight), peer, checks, Venue.GUEST)
-    for name, in_flight, peer, checks in (
-        ("round-trip/ib_send_lat", 1, RawVerbs("ib_send_lat", 10_000), round_trip(1.15)),
-        ("round-trip/ucx", 1, Ucx("am_lat", 10_000), round_trip(1.15)),
-        ("pipelined/ib_send_bw", PIPELINED, RawVerbs("ib_send_bw", 40_000), rate(5)),
-        ("pipelined/ucx", PIPELINED, Ucx("am_bw", 40_000), rate(5)),
-    )
+    *(
+        Case(f"rdma/{name}", Rpc("pinned", in_flight, busy_poll=True), peer, checks, Venue.GUEST)
+        for name, in_flight, peer, checks in (
+            ("round-trip/ib_send_lat", 1, RawVerbs("ib_send_lat", 4_000), round_trip(1.15)),
+            ("round-trip/ucx", 1, Ucx("am_lat", 4_000), round_trip(1.15)),
+            ("pipelined/ib_send_bw", PIPELINED, RawVerbs("ib_send_bw", 15_000), rate(5)),
+            ("pipelined/ucx", PIPELINED, Ucx("am_bw", 15_000), rate(5)),
+        )
+    ),
+    *(
+        Case(f"rdma/default/{name}", Rpc("tokio", in_flight), peer, checks, Venue.GUEST)
+        for name, in_flight, peer, checks in (
+            ("round-trip", 1, RawVerbs("ib_send_lat", 4_000), round_trip()),
+            ("pipelined", PIPELINED, RawVerbs("ib_send_bw", 15_000), rate()),
+        )
+    ),
 ]
 
 SYSTEM_CALL_CHECKS = {

@@ -40,7 +40,7 @@ def install_for(cases: Sequence[Case]) -> None:
         manifest = f"--manifest-path={BENCHES / 'peers/Cargo.toml'}"
         _run("cargo", "build", "--release", "--locked", manifest, "--target-dir", RUST_PEERS_TARGET)
     if Tool.UCX in tools and not UCX_PERFTEST.exists():
-        # Debian's UCX is years older.
+        # Debian's UCX is years older, and its server uses the client's device whatever it is told.
         _run("micromamba", "create", "-y", "-q", "-p", CACHE / "ucx", "-c", "conda-forge", "ucx")
     if any(case.venue is Venue.GUEST for case in cases):
         _run(ROOT / "lab/setup")

@@ -19,12 +19,13 @@ class Rpc:
     runtime: str
     in_flight: int = 1
     size: int = 32
+    busy_poll: bool = False
     needs = ()
 
     def command(self, stage: Stage) -> Command:
         """Lacks only the length of the run."""
         shape = [f"--in-flight={self.in_flight}", f"--size={self.size}"]
-        return [*_bench("rpc", self.runtime, stage), *shape]
+        return [*_bench("rpc", self.runtime, stage), *shape, *["--busy-poll"] * self.busy_poll]
 
     def run(self, stage: Stage) -> Figures:
         return figures_in(output_of([*self.command(stage), f"--duration={stage.seconds}"], stage))

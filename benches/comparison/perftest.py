@@ -24,17 +24,13 @@ class Ucx:
 
     test: str
     per_second: int
-
-    @property
-    def needs(self) -> tuple[Tool, ...]:
-        # The guest's tests are of the lower layer, and use the UCX that the lab installs.
-        return (Tool.UCX,) if self.test.startswith("ucp_") else ()
+    needs = (Tool.UCX,)
 
     def run(self, stage: Stage) -> Figures:
         port, count = fresh_port(), _iterations(self.per_second, stage)
         test = ["-p", port, "-t", self.test, "-s", 32, "-n", count, "-w", count // 10, "-f"]
         if stage.venue is Venue.GUEST:
-            program = ["ucx_perftest", *test, "-x", "rc_verbs", "-d"]
+            program = [UCX_PERFTEST, *test, "-x", "rc_verbs", "-d"]
             server = [*program, f"{SERVER_DEVICE}:1"]
             client = [*program, f"{CLIENT_DEVICE}:1", GUEST_SERVER]
             env = {}
@@ -51,7 +47,7 @@ class Ucx:
 
 @dataclass(frozen=True)
 class RawVerbs:
-    """ib_send_lat or ib_send_bw, sending inline."""
+    """ib_send_lat or ib_send_bw, asked to send inline."""
 
     program: str
     per_second: int
