@@ -19,9 +19,11 @@ use verbline_core::transport::{Fault, FaultKind, Host, Lane, Target, Ticket, Tra
 
 use crate::{
     failed,
-    lane::{Bell, Link, NewLink, ShmLane},
+    lane::{NewLink, ShmLane},
+    link::{Bell, Link},
     names, offer,
     ring::Reader,
+    socket::Socket,
 };
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -86,7 +88,8 @@ impl SharedMemory {
         let Pending { socket, reader, peer, ticket } = self.take_pending(fd);
         match offer {
             Ok((writer, bell)) => {
-                let (engine, link) = (ticket.engine(), Link::new(socket, reader, writer, bell));
+                let (engine, link) =
+                    (ticket.engine(), Link::new(Socket(socket), reader, writer, bell));
                 _ = self.lanes[engine].arrivals.send(NewLink { link, ticket, peer });
                 host.rouse(engine);
             }

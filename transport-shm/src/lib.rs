@@ -6,10 +6,15 @@
 
 mod connector;
 mod lane;
+mod link;
 mod mapping;
 mod names;
 mod offer;
 mod ring;
+#[cfg(test)]
+mod ring_tests;
+mod socket;
+mod system;
 
 pub use connector::SharedMemory;
 use verbline_core::transport::{Fault, FaultKind};

@@ -17,7 +17,7 @@ use verbline_core::transport::{Fault, FaultKind};
 
 use crate::{
     failed,
-    lane::Bell,
+    link::Bell,
     ring::{Memory, Reader, Writer},
 };
 

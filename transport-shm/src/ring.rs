@@ -10,18 +10,13 @@
 
 use std::{
     mem, slice,
-    sync::atomic::{
-        AtomicU32,
-        Ordering::{Acquire, Relaxed, Release},
-    },
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use crate::mapping::Mapping;
+use crate::system::{Mapping, PACKET_LINES, RING_LINES as LINES};
 
 const LINE: usize = 64;
-/// 256 KiB: several of the largest packets, and still within a core's second-level cache.
-const LINES: u32 = 4096;
-pub(crate) const MAX_PACKET: usize = 32 * 1024 - HEADER;
+pub(crate) const MAX_PACKET: usize = PACKET_LINES * LINE - HEADER;
 const HEADER: usize = size_of::<u32>();
 
 // Each word has a pair of lines to itself, since processors fetch lines in pairs.
@@ -64,7 +59,8 @@ impl Position {
 
 /// Takes a request to be woken.
 #[inline]
-fn take(flag: &AtomicU32) -> bool {
+fn take(memory: &Memory, flag: usize) -> bool {
+    let flag = memory.word(flag);
     flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
 }
 
@@ -115,7 +111,7 @@ impl Reader {
 
     #[inline]
     pub(crate) fn must_wake_writer(&self) -> bool {
-        take(self.memory.word(WRITER_SLEEPS))
+        take(&self.memory, WRITER_SLEEPS)
     }
 }
 
@@ -196,7 +192,7 @@ impl Writer {
 
     #[inline]
     pub(crate) fn must_wake_reader(&self) -> bool {
-        take(self.memory.word(READER_SLEEPS))
+        take(&self.memory, READER_SLEEPS)
     }
 }
 
