@@ -6,6 +6,8 @@ use postcard::{Error, de_flavors, ser_flavors};
 use serde::{Serialize, de::DeserializeOwned};
 use verbline_core::{DecodeError, EncodeError, Writer};
 
+use crate::bounded::{self, EMPTY_ELEMENTS, TOO_MANY};
+
 /// The stack that decoding may take: a quarter of a default thread's, and thousands of levels of a
 /// recursive type. Without a bound, a peer could overflow the stack and end the process.
 const DECODE_STACK: usize = 512 * 1024;
@@ -22,7 +24,7 @@ pub(crate) fn encode(value: &impl Serialize, to: &mut Writer<'_>) -> Result<(), 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     let source = Source { rest: bytes, stack_floor: stack_position().saturating_sub(DECODE_STACK) };
     let mut deserializer = postcard::Deserializer::from_flavor(source);
-    let value = T::deserialize(&mut deserializer).map_err(undecodable)?;
+    let value = bounded::deserialize(&mut deserializer, bytes.len()).map_err(undecodable)?;
     match deserializer.finalize().map_err(undecodable)? {
         0 => Ok(value),
         spare => Err(left_over(spare)),
@@ -51,6 +53,10 @@ fn explain(error: &Error) -> Box<str> {
     match *error {
         TOO_DEEP => {
             format!("it is nested too deeply for {} KiB of stack", DECODE_STACK / 1024).into()
+        }
+        TOO_MANY => {
+            format!("it claims more elements than it holds, or over {EMPTY_ELEMENTS} empty ones")
+                .into()
         }
         Error::WontImplement | Error::SerializeSeqLengthUnknown => {
             "the type needs a self-describing format, as serde's `untagged`, `tag` and `flatten` do"
@@ -104,11 +110,6 @@ impl<'de> de_flavors::Flavor<'de> for Source<'de> {
             return Err(TOO_DEEP);
         }
         self.rest.split_off_first().copied().ok_or(Error::DeserializeUnexpectedEnd)
-    }
-
-    #[inline]
-    fn size_hint(&self) -> Option<usize> {
-        Some(self.rest.len())
     }
 
     #[inline]
