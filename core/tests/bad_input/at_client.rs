@@ -1,0 +1,61 @@
+//! A client, against a server that admits it and then breaks the protocol.
+
+use crate::{
+    dice::Dice,
+    rogue::{FAILURE, Goodbyes, LENGTHS, REPLY, Rogue, Terms},
+    world::{MAX_CALLS, TIMEOUT, World, call, poll},
+};
+
+const ROGUE: &str = "rogue";
+
+pub fn check(bytes: &[u8]) -> Goodbyes {
+    let mut rogue = Rogue::new(Dice::new(bytes));
+    World::endure(rogue.dice.any(), None, |world| {
+        let mut connecting = world.connect(ROGUE);
+        assert!(poll(&mut connecting).is_pending());
+        welcome(&mut rogue, world, false);
+        let Ok(connection) = world.finish(connecting) else { return };
+        let mut calls = Vec::new();
+        while !rogue.dice.is_spent() {
+            for _ in 0..rogue.dice.below(4).min(2 * MAX_CALLS - calls.len()) {
+                calls.push(call(&connection, vec![7; rogue.dice.pick(&LENGTHS)]));
+            }
+            calls.retain_mut(|call| poll(call).is_pending() && !rogue.dice.one_in(16));
+            if !rogue.is_linked() {
+                let resumes = rogue.end.is_none() && rogue.dice.any();
+                welcome(&mut rogue, world, resumes);
+            }
+            rogue.exchange(world);
+            rogue.act(world, &mut compose);
+        }
+        calls.into_iter().for_each(|call| drop(world.finish(call)));
+    });
+    rogue.goodbyes
+}
+
+/// Accepts the client's next dial. Whether it `resumes` is a guess, since it does not wait to be asked.
+fn welcome(rogue: &mut Rogue<'_>, world: &mut World, resumes: bool) {
+    world.wait(TIMEOUT / 10);
+    let Some(end) = world.network.accept(ROGUE) else { return };
+    if !resumes {
+        (rogue.received, rogue.asked) = (0, Vec::new());
+    }
+    let welcome = (rogue.terms(), 1_u128, rogue.dice.mostly(rogue.received), rogue.dice.mostly(1));
+    let Some(join) = rogue.greet(world, end, welcome) else { return };
+    let (_, _, resume): (Terms, u32, Option<(u128, u32)>) = postcard::from_bytes(&join).unwrap();
+    rogue.sent = resume.map_or(0, |(_, received)| received);
+}
+
+fn compose(rogue: &mut Rogue<'_>) -> Vec<Vec<u8>> {
+    let call = match rogue.asked.len() {
+        0 => rogue.dice.below(MAX_CALLS) as u32,
+        asked => rogue.asked.swap_remove(rogue.dice.below(asked)),
+    };
+    if rogue.dice.one_in(4) {
+        let body = [rogue.dice.below(8) as u8, 0xff, b'\n'];
+        let len = rogue.dice.pick(&[3, 3, 1, 0]);
+        return vec![rogue.frame(FAILURE, call, &body[..len])];
+    }
+    let body = vec![7; rogue.dice.pick(&LENGTHS)];
+    rogue.message(REPLY, call, &body)
+}
