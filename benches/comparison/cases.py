@@ -1,6 +1,6 @@
 """Every comparison and its target."""
 
-from .counters import Allocations, SystemCalls
+from .counters import Allocations, SystemCalls, VerbsInstructions
 from .model import Case, Check, Venue
 from .ours import Idle, Rpc
 from .peers import Iceoryx, Tarpc
@@ -85,6 +85,17 @@ STEADY_STATE = [
     ),
 ]
 
+INSTRUCTIONS = Case(
+    "instructions/verbs",
+    VerbsInstructions(),
+    None,
+    tuple(
+        check
+        for end in ("client", "server")
+        for check in (Check(f"{end}_own", at_most=500), Check(f"{end}_in_all"))
+    ),
+)
+
 UNTUNED = [
     Case(
         f"untuned/{size}/{in_flight}/tarpc",
@@ -96,4 +107,4 @@ UNTUNED = [
     for in_flight in (1, 4 if size == MIB else PIPELINED)
 ]
 
-CASES = [*SHARED_MEMORY, *STEADY_STATE, *UNTUNED, *SOFT_ROCE]
+CASES = [*SHARED_MEMORY, *STEADY_STATE, INSTRUCTIONS, *UNTUNED, *SOFT_ROCE]

@@ -1,11 +1,13 @@
 """Counts what a call costs at both ends together, as the difference between two run lengths."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from .install import built_model_calls
 from .model import ComparisonError, Figures, Stage, Tool
 from .ours import Rpc
 from .processes import output_of
@@ -49,6 +51,53 @@ class Allocations:
         if len(totals) != 2:
             raise ComparisonError(f"valgrind did not sum up both processes\n{logs}")
         return {"allocations": sum(int(total.replace(",", "")) for total in totals)}
+
+
+@dataclass(frozen=True)
+class VerbsInstructions:
+    """What each end's engine thread executes over the verbs transport, less the adapter model."""
+
+    needs = (Tool.VALGRIND, Tool.MODEL_CALLS)
+
+    def run(self, stage: Stage) -> Figures:
+        program = built_model_calls()
+        return _per_call(lambda calls: self._count(program, stage, calls), 128_000, 1_152_000)
+
+    def _count(self, program: str, stage: Stage, calls: int) -> Figures:
+        callgrind = ["valgrind", "--tool=callgrind", "--separate-threads=yes", "--fair-sched=yes"]
+        with TemporaryDirectory() as folder:
+            callgrind += ["--compress-strings=no", f"--callgrind-out-file={folder}/thread"]
+            output_of([*callgrind, program, calls], stage)
+            threads = [profile.read_text() for profile in Path(folder).iterdir()]
+        figures = {}
+        for end, landmark in (("client", "verbline_core::call::Call"), ("server", "server::Slot")):
+            everything, libraries = _instructions(next(t for t in threads if landmark in t))
+            figures |= {f"{end}_own": everything - libraries, f"{end}_in_all": everything}
+        return figures
+
+
+def _instructions(profile: str) -> tuple[int, int]:
+    """All that verbline ran, and the part of it in functions of libc and postcard."""
+    counts: Counter[str] = Counter()
+    names = {"fn": "", "cfn": ""}
+    is_call = False
+    for line in profile.splitlines():
+        key, _, value = line.partition("=")
+        if key in names:
+            names[key] = value
+        elif key == "calls":
+            is_call = True
+        elif cost := re.fullmatch(r"[-+*\d]+ (\d+)", line):
+            caller, callee = names["fn"], names["cfn"]
+            if not is_call:
+                counts["all"] += int(cost[1])
+            elif re.match(r"<?(verbline_(core|rpc|ib)|model_calls)::", caller):
+                if "verbline_ib_model::" in callee:
+                    counts["all"] -= int(cost[1])
+                elif re.match(r"__mem|postcard::", callee):
+                    counts["libraries"] += int(cost[1])
+            is_call = False
+    return counts["all"], counts["libraries"]
 
 
 def _per_call(count: Callable[[int], Figures], few: int, many: int) -> Figures:

@@ -32,6 +32,7 @@ class Tool(Enum):
     """What has to be installed or built before a program runs."""
 
     RUST_PEERS = "rust-peers"
+    MODEL_CALLS = "model_calls"
     UCX = "ucx"
     STRACE = "strace"
     VALGRIND = "valgrind"
