@@ -2,16 +2,24 @@
 
 use crate::greeting::{Greeting, rejection};
 
+const MAGIC: &[u8] = b"vbln";
+
 /// Reads `bytes` as a reason for a rejection, followed by private data.
-pub(crate) fn check(bytes: &[u8]) {
+pub fn check(bytes: &[u8]) {
     let Some((&reason, data)) = bytes.split_first() else { return };
+    check_event(reason, data);
+    // A fuzzer would not guess the magic.
+    check_event(reason, &[MAGIC, data].concat());
+}
+
+fn check_event(reason: u8, data: &[u8]) {
     let greeting = Greeting::decode(data);
     assert!(!rejection(reason.into(), greeting).message.is_empty());
     let Some(greeting) = greeting else { return };
     let encoded = greeting.encode();
     assert_eq!(Greeting::decode(&encoded), Some(greeting));
     assert_eq!(Greeting::decode(&data[..encoded.len()]), Some(greeting), "padding has no meaning");
-    assert!(data.starts_with(b"vbln"));
+    assert!(data.starts_with(MAGIC));
     if let Greeting::Request { .. } | Greeting::Accept { .. } = greeting {
         assert!(data.starts_with(&encoded), "only our own bytes make a link");
     }

@@ -133,7 +133,7 @@ pub fn check_ring(bytes: &[u8]) -> Result<(usize, bool)> {
                 5 => scribble(&mut input, &rogue.offered)?,
                 6 => scribble(&mut input, &own)?,
                 7 => forge_position(&mut input, written)?,
-                8..12 => _ = engine.send(link, (7, MAX_PACKET >> input.int_in_range(0..=12)? / 2)),
+                8..12 => _ = engine.send(link, (7, MAX_PACKET >> input.int_in_range(0..=6)?)),
                 12 => _ = engine.lane.arm(),
                 13 => _ = send(&rogue.socket, &[0], SendFlags::DONTWAIT),
                 14 => engine.maintain(),
