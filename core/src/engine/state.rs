@@ -213,12 +213,20 @@ impl State {
             Parking::Awake
         } else if !self.expects_traffic() && self.polls_suffice() {
             Parking::Standby
-        } else if self.lanes.iter_mut().all(|lane| lane.arm()) {
+        } else if self.arm_lanes() {
             Parking::Armed
         } else {
             Parking::Awake
         };
         self.parking
+    }
+
+    /// A lane without links is not polled, so staying awake for it would only spin.
+    fn arm_lanes(&mut self) -> bool {
+        self.lanes
+            .iter_mut()
+            .zip(&self.hub.links)
+            .all(|(lane, links)| lane.arm() || links.open == 0)
     }
 
     /// Whether the lanes, left unarmed, would still be polled as fast as heartbeats come.
