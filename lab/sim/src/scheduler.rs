@@ -64,7 +64,7 @@ enum Body {
 }
 
 /// The reasons for an actor to run.
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Alarm {
     woken: AtomicBool,
     readable: AtomicBool,
@@ -175,9 +175,13 @@ impl Actor {
     fn run(&mut self, clock: &Clock) -> Poll<()> {
         self.steps_without_rest += 1;
         let Self { node, thread, steps_without_rest: steps, .. } = *self;
-        assert!(steps < MOST_STEPS_WITHOUT_REST, "{thread:?} of node {node} never sleeps");
+        let (now, alarm) = (clock.now(), &self.alarm);
+        assert!(
+            steps < MOST_STEPS_WITHOUT_REST,
+            "at {now:?}, {thread:?} of node {node} never sleeps: {alarm:?}"
+        );
         if let Some(excess) = steps.checked_sub(FREE_STEPS) {
-            self.not_before = clock.now() + LONGEST_STEP.min(micros(1 << excess.min(16)));
+            self.not_before = now + LONGEST_STEP.min(micros(1 << excess.min(16)));
         }
         self.alarm.woken.store(false, Relaxed);
         match &mut self.body {

@@ -2,9 +2,12 @@
 
 use std::{env, fmt, ops::Range, panic};
 
+use fastrand::Rng;
+
 use crate::{
     record::{Outcome, Record},
     rules::violations,
+    scenario::Scenario,
     world::simulate,
 };
 
@@ -49,9 +52,11 @@ pub fn run_seeds(seeds: impl IntoIterator<Item = u64>) -> Summary {
                 continue;
             }
             found.iter().take(VIOLATIONS_SHOWN).for_each(|violation| eprintln!("{violation}"));
-            eprintln!("  in {:?} weather", record.scenario.weather);
-            record.scenario.episodes.iter().for_each(|episode| eprintln!("  {episode:?}"));
         }
+        // Drawn again, since a run that panics leaves no record.
+        let Scenario { weather, episodes, .. } = Scenario::draw(&mut Rng::with_seed(seed));
+        eprintln!("  in {weather:?} weather");
+        episodes.iter().for_each(|episode| eprintln!("  {episode:?}"));
         let end = seed + 1;
         eprintln!("seed {seed} failed; replay it with");
         eprintln!("  VERBLINE_SEEDS={seed}..{end} cargo run -p verbline-sim --bin simulate\n");

@@ -28,6 +28,11 @@ fn a_client_with_hundreds_of_idle_connections_keeps_them() {
 }
 
 #[test]
+fn a_driver_sleeps_once_hundreds_of_links_have_closed() {
+    assert_eq!(run_seeds([21_568, 45_105]).failed_seeds, []);
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_twice() {
     let trace = |seed| simulate(seed, None).trace();
     for seed in seeds_from_environment(0..60) {
