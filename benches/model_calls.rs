@@ -31,7 +31,7 @@ impl Echo for Mirror {
 async fn call_repeatedly(client: EchoClient, calls: u32, mark: u8) {
     for _ in 0..calls {
         let reply = client.echo(Payload(ByteArray::new([mark; 32]))).await.unwrap();
-        assert!(reply.0[31] == mark);
+        assert!(*reply.0 == [mark; 32]);
     }
 }
 

@@ -70,7 +70,7 @@ class VerbsInstructions:
             output_of([*callgrind, program, calls], stage)
             threads = [profile.read_text() for profile in Path(folder).iterdir()]
         figures = {}
-        for end, landmark in (("client", "verbline_core::call::Call"), ("server", "server::Slot")):
+        for end, landmark in (("client", "task::Delivering"), ("server", "server::Slot")):
             everything, libraries = _instructions(next(t for t in threads if landmark in t))
             figures |= {f"{end}_own": everything - libraries, f"{end}_in_all": everything}
         return figures

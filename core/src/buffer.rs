@@ -1,13 +1,16 @@
-//! Buffers for large messages, kept for reuse so that steady traffic neither allocates nor faults pages in.
+//! Buffers for long messages, kept so that steady traffic neither allocates nor faults pages in.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    borrow::Cow,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
-use crate::wire::LONGEST_WHOLE;
+use crate::writer::ROOM;
 
 /// The most that one engine keeps unused. Room for a request and a reply at the default limit.
 const POOL_BYTES: usize = 1 << 30;
 
-/// One engine's spare large buffers, by the power of two of their capacity.
+/// One engine's spare buffers, by the power of two of their capacity.
 pub(crate) struct Pool {
     shelves: Mutex<Shelves>,
     longest_body: usize,
@@ -44,9 +47,15 @@ impl Pool {
     }
 
     pub(crate) fn give(&self, mut buffer: Vec<u8>) {
-        if buffer.capacity() > LONGEST_WHOLE {
+        if buffer.capacity() > ROOM {
             buffer.clear();
             self.shelves().give(buffer);
+        }
+    }
+
+    pub(crate) fn recycle(&self, message: Cow<'_, [u8]>) {
+        if let Cow::Owned(buffer) = message {
+            self.give(buffer);
         }
     }
 
@@ -66,6 +75,12 @@ impl Pool {
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
         self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Appends many bytes. Above 2 KiB glibc copies with `rep movsb`, which AMD's Zen 3 runs ten times
+/// slower between addresses that nearly match within a page, as those of two long buffers do.
+pub(crate) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
+    bytes.chunks(2048).for_each(|chunk| buffer.extend_from_slice(chunk));
 }
 
 impl Shelves {

@@ -12,7 +12,7 @@ use arrayvec::ArrayVec;
 use crate::{
     Connection, DecodeError, EncodeError, Error, ErrorKind, Exchange, Method, Writer,
     engine::{Timeout, request_too_large},
-    writer::Whole,
+    writer::Room,
 };
 
 /// A call, which is sent when it is first polled.
@@ -52,13 +52,11 @@ impl<'c, X: Exchange> Call<'c, X> {
     }
 
     /// Returns whether the call has ended already.
-    ///
-    /// It is not inlined, so that its buffer stays out of the caller's frame.
-    #[inline(never)]
+    #[inline(always)]
     fn send(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
         let Connection { engine, peer, .. } = self.connection;
         let exchange = self.exchange.as_ref().expect("a call was polled after it had finished");
-        let mut room = Whole::new();
+        let mut room = Room::new();
         let mut request = Writer::new(&mut room, &engine.pool);
         let encoded = request.write(&self.method.id().to_le_bytes());
         let encoded =

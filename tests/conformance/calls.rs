@@ -22,8 +22,8 @@ async fn check_echo(client: &ProbeClient, len: usize) {
 
 pub async fn sizes_around_every_threshold(rig: &Rig) {
     let (_server, client) = rig.pair().await;
-    // Cache lines and inline sends, the largest whole frame, and one and two pieces of each size.
-    let ranges = [0..300, 8160..8180, 16_320..16_350, 32_720..32_750];
+    // Cache lines and inline sends, a writer's room, the largest whole frame, and one and two pieces.
+    let ranges = [0..300, 1005..1030, 8160..8180, 16_320..16_350, 32_720..32_750];
     for len in ranges.into_iter().flatten().chain([1 << 16, 1 << 20]) {
         check_echo(&client, len).await;
     }

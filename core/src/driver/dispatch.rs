@@ -18,8 +18,8 @@ use crate::{
     DecodeError, EncodeError, Handler, HandlerError, Writer,
     engine::{Caller, Engine, Inbox, Notice, PeerKey, Spawned, State},
     session::Pace,
-    wire::{FailureCode, Frame, FrameKind, METHOD_ID},
-    writer::Whole,
+    wire::{FailureCode, Frame, FrameKind, LONGEST_WHOLE, METHOD_ID},
+    writer::Room,
 };
 
 pub(super) struct Dispatcher<'s> {
@@ -49,7 +49,7 @@ struct Serving<'s> {
 }
 
 impl<'s> Dispatcher<'s> {
-    pub(super) fn new(engine: &'s Engine, services: &'s Services, room: &'s mut Whole) -> Self {
+    pub(super) fn new(engine: &'s Engine, services: &'s Services, room: &'s mut Room) -> Self {
         Self {
             engine,
             methods: Methods::new(services),
@@ -157,9 +157,7 @@ impl<'s> Dispatcher<'s> {
             return held.push_back((caller, body.into_owned()));
         }
         self.start(caller, &body, Pace::Batched);
-        if let Cow::Owned(body) = body {
-            self.engine.pool.give(body);
-        }
+        self.engine.pool.recycle(body);
     }
 
     fn cancel(&mut self, peer: PeerKey, call: u32) {
@@ -249,7 +247,7 @@ impl<'s> Dispatcher<'s> {
     /// Sends what the handler wrote.
     #[inline(always)]
     fn reply(&mut self, caller: Caller, pace: Pace) {
-        let Some(reply) = self.reply.small() else { return self.reply_large(caller) };
+        let Some(reply) = self.reply.short() else { return self.reply_at_length(caller, pace) };
         let congested = self.engine.state.lock().answer(caller, FrameKind::Reply, reply, pace);
         self.reply.restart();
         if congested {
@@ -258,8 +256,14 @@ impl<'s> Dispatcher<'s> {
     }
 
     #[inline(never)]
-    fn reply_large(&mut self, caller: Caller) {
+    fn reply_at_length(&mut self, caller: Caller, pace: Pace) {
         match self.reply.finish().map(Cow::into_owned) {
+            Ok(reply) if reply.len() <= LONGEST_WHOLE => {
+                self.answer_with(caller, |state| {
+                    state.answer(caller, FrameKind::Reply, &reply, pace)
+                });
+                self.engine.pool.give(reply);
+            }
             Ok(reply) => self.answer_with(caller, |state| state.reply_large(caller, reply)),
             Err(overflow) => self.fail_handler(caller, HandlerError::Reply(overflow.into())),
         }

@@ -22,7 +22,7 @@ pub(crate) use self::{
 use crate::{
     Idle,
     engine::{Engine, Inbox, Mailbox, Parking, TIME_SLICE},
-    writer::Whole,
+    writer::Room,
 };
 
 /// Empty turns between looks at the clock: about two microseconds, against 25 ns for a look.
@@ -73,7 +73,7 @@ impl Driver {
     /// Runs the engine.
     pub async fn run<R: Runtime>(self, mut runtime: R) {
         let engine = &*self.engine;
-        let mut room = Box::<Whole>::default();
+        let mut room = Box::<Room>::default();
         let mut dispatcher = Dispatcher::new(engine, &self.services, &mut room);
         let mut inbox = Box::default();
         let mut pacer = Pacer::new(engine);

@@ -98,7 +98,7 @@ impl Slot {
     #[inline(always)]
     fn conclude(&mut self, outcome: Outcome, inbox: &mut Inbox) {
         self.outcome = outcome;
-        if let Some(task) = self.task.take() {
+        if let Some(task) = self.task {
             inbox.ready.push(task);
         } else if let Some(waker) = self.waker.take() {
             inbox.wakers.push(waker);
@@ -210,10 +210,12 @@ impl Calls {
         }
     }
 
-    /// Copies out the reply to `call` and lets go of it, if it has one that fits the empty `room`.
+    /// Copies out the reply to `call` and lets go of it, if it has one that fits `room`.
     #[inline(always)]
     pub(super) fn take_short_reply(&mut self, call: u32, room: &mut ShortReply) -> bool {
         let slot = &mut self.slots[call as usize];
+        // So that the compiler knows its length, which the lock has made it forget.
+        room.clear();
         if slot.outcome != Outcome::Replied || room.try_extend_from_slice(&slot.body).is_err() {
             return false;
         }

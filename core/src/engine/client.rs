@@ -62,9 +62,12 @@ impl State {
         }
         self.solitude.count_call(hub.calls.wanted == 0);
         let call = hub.calls.open(index, Stage::Queued, weight, timeout, None);
-        match (request, &mut hub.calls.slot(call).body) {
-            (Cow::Borrowed(small), body) => body.extend_from_slice(small),
-            (Cow::Owned(large), body) => *body = large,
+        let body = &mut hub.calls.slot(call).body;
+        if weight.is_large() {
+            *body = request.into_owned();
+        } else {
+            body.extend_from_slice(&request);
+            hub.pool.recycle(request);
         }
         let queue = if weight.is_large() { &mut peer.queued_large } else { &mut peer.queued_small };
         queue.push_back(call);

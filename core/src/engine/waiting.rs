@@ -111,7 +111,7 @@ impl Engine {
         number: &mut Option<u32>,
     ) -> Result<bool, Error> {
         let task = Running::now().task_of(self, cx.waker());
-        if let Some(request) = request.small()
+        if let Some(request) = request.short()
             && let Some(mut state) = self.lock_unless_forked()
             && let Some(call) = state.try_send_call(peer.index, request, timeout, task)
         {
@@ -119,11 +119,11 @@ impl Engine {
             return Ok(task.is_none() && self.wait_elsewhere(state, call, cx));
         }
         hint::cold_path();
-        self.queue_call(peer, timeout, request, cx, number)
+        self.start_any_call(peer, timeout, request, cx, number)
     }
 
     #[inline(never)]
-    fn queue_call(
+    fn start_any_call(
         &self,
         peer: PeerKey,
         timeout: Timeout,
@@ -133,7 +133,15 @@ impl Engine {
     ) -> Result<bool, Error> {
         let request = request.finish().map_err(|_| request_too_large(self.pool.longest_body()))?;
         let mut state = self.lock_unless_forked().ok_or_else(Error::forked)?;
-        let call = state.queue_call(peer.index, request, timeout)?;
+        let is_whole = request.len() <= LONGEST_WHOLE;
+        let sent = is_whole.then(|| state.try_send_call(peer.index, &request, timeout, None));
+        let call = match sent.flatten() {
+            Some(call) => {
+                self.pool.recycle(request);
+                call
+            }
+            None => state.queue_call(peer.index, request, timeout)?,
+        };
         Ok(self.wait(state, *number.insert(call), cx))
     }
 

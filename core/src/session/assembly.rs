@@ -1,7 +1,7 @@
 //! Puts a large message back together.
 
 use crate::{
-    buffer::Pool,
+    buffer::{Pool, append},
     wire::{Frame, LONGEST_WHOLE, Violation},
 };
 
@@ -41,7 +41,7 @@ impl Assembly {
         if piece.body.len() > partial.len - partial.body.len() {
             return Err("a piece overruns its message");
         }
-        partial.body.extend_from_slice(piece.body);
+        append(&mut partial.body, piece.body);
         Ok(self.0.take_if(|partial| partial.body.len() == partial.len).map(|whole| whole.body))
     }
 }

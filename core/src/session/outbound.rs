@@ -2,8 +2,6 @@
 
 use std::{collections::VecDeque, hint};
 
-use arrayvec::ArrayVec;
-
 use super::channel::{Channel, Lanes};
 use crate::{
     buffer::Pool,
@@ -14,7 +12,17 @@ use crate::{
 /// How much of a large message one flush sends, which bounds how long it holds the engine.
 const PIECES_PER_FLUSH: usize = 8;
 
-type Staged = ArrayVec<u8, { MIN_PACKET - HEADER }>;
+struct Staged {
+    len: u16,
+    bytes: [u8; MIN_PACKET - HEADER],
+}
+
+impl Staged {
+    #[inline]
+    fn frames(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Outbound {
@@ -54,7 +62,7 @@ impl Outbound {
 
     #[inline]
     fn staged(&self) -> &[u8] {
-        self.staged.as_ref().map_or(&[], |staged| staged)
+        self.staged.as_ref().map_or(&[], |staged| staged.frames())
     }
 
     #[inline]
@@ -80,16 +88,20 @@ impl Outbound {
     #[inline(always)]
     pub(super) fn stage(&mut self, channel: &mut Channel, lanes: &mut Lanes, frame: Frame<'_>) {
         let staged = match &mut self.staged {
-            Some(staged) if staged.len() + HEADER + frame.body.len() <= self.burst => staged,
+            Some(staged) if usize::from(staged.len) + HEADER + frame.body.len() <= self.burst => {
+                staged
+            }
             _ => {
                 hint::cold_path();
                 self.start_packet(channel, lanes)
             }
         };
-        let copied = staged.try_extend_from_slice(&frame.header());
-        copied
-            .and_then(|()| staged.try_extend_from_slice(frame.body))
-            .expect("a whole frame fits a packet");
+        let (start, end) =
+            (usize::from(staged.len), usize::from(staged.len) + HEADER + frame.body.len());
+        let (header, body) = staged.bytes[start..end].split_at_mut(HEADER);
+        staged.len = end as u16;
+        header.copy_from_slice(&frame.header());
+        body.copy_from_slice(frame.body);
     }
 
     #[inline(never)]
@@ -98,19 +110,19 @@ impl Outbound {
             self.backlog += self.staged().len();
             self.refused.push_back(self.staged().to_vec());
         }
-        let staged = self.staged.get_or_insert_default();
-        staged.clear();
+        let staged = self.staged.get_or_insert_with(|| Box::new(Staged { len: 0, bytes: [0; _] }));
+        staged.len = 0;
         staged
     }
 
     /// Returns whether nothing is left staged.
     fn send_staged(&mut self, channel: &mut Channel, lanes: &mut Lanes, bell: Doorbell) -> bool {
-        let Some(staged) = self.staged.as_mut().filter(|staged| !staged.is_empty()) else {
+        let Some(staged) = self.staged.as_mut().filter(|staged| staged.len > 0) else {
             return true;
         };
-        let sent = self.refused.is_empty() && channel.send(lanes, &[], staged, bell);
+        let sent = self.refused.is_empty() && channel.send(lanes, &[], staged.frames(), bell);
         if sent {
-            staged.clear();
+            staged.len = 0;
         }
         sent
     }
@@ -173,7 +185,7 @@ impl Outbound {
     }
 
     pub(super) fn release_memory(&mut self) {
-        self.staged.take_if(|staged| staged.is_empty());
+        self.staged.take_if(|staged| staged.len == 0);
         self.refused.shrink_to_fit();
         self.large.shrink_to_fit();
     }
