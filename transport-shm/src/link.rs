@@ -161,7 +161,12 @@ impl Link {
     pub(crate) fn try_cool(&mut self) -> bool {
         self.reader.ask_to_be_woken(true);
         self.writer.ask_to_be_woken(self.refused.is_some());
-        self.fence_and_wake_peer();
+        // Waking a peer that has nothing new would have two idle ends wake each other for ever.
+        if self.unfenced {
+            self.fence_and_wake_peer();
+        } else {
+            fence(SeqCst);
+        }
         let has_room = self.refused.is_some_and(|len| self.writer.has_room(len));
         self.hot =
             !self.ended && (self.reader.peek().is_some() || has_room || self.ending.is_some());

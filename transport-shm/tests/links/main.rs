@@ -74,6 +74,23 @@ fn links_wake_their_sleeping_engine() {
 }
 
 #[test]
+fn ends_that_wait_leave_each_other_asleep() {
+    let (mut client, mut server, links) = linked_engines();
+    // With nothing sent, with a packet unanswered, and with a full ring each way.
+    for packets in [0, 1, usize::MAX] {
+        for &(near, far) in &links[..3] {
+            (0..packets).take_while(|_| client.send(near, (1, LARGE))).for_each(drop);
+            (1..packets).take_while(|_| server.send(far, (1, LARGE))).for_each(drop);
+        }
+        for _ in 0..3 {
+            sleep(&mut client);
+            sleep(&mut server);
+        }
+        assert!(!is_readable(&client) && !is_readable(&server), "after {packets} packets");
+    }
+}
+
+#[test]
 fn cold_links_with_full_rings_hear_of_room() {
     for idle in [spin, sleep] {
         let (mut client, mut server, links) = linked_engines();
