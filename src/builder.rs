@@ -103,8 +103,8 @@ impl Builder {
         self
     }
 
-    /// How many peers may be connecting and not yet admitted. Further ones are turned away, and
-    /// try again. The default is 128.
+    /// How many peers may be connecting and not yet admitted. As many again may be resuming a
+    /// session. Further ones are turned away, and try again. The default is 128.
     pub fn max_half_open(mut self, links: usize) -> Self {
         self.settings.max_half_open = links;
         self

@@ -31,7 +31,7 @@ async fn numbered_calls(client: &ProbeClient, made: &Cell<u64>, stop: &Cell<bool
     let caller = async |_| {
         while !stop.get() {
             let number = made.replace(made.get() + 1);
-            let padding = pattern(if number % 50 == 0 { 20_000 } else { 40 }, number);
+            let padding = pattern(if number.is_multiple_of(50) { 20_000 } else { 40 }, number);
             assert_eq!(client.record(number, padding).await.unwrap(), 1, "call {number} ran twice");
         }
     };
