@@ -69,7 +69,7 @@ class VerbsInstructions:
             callgrind += ["--compress-strings=no", f"--callgrind-out-file={folder}/thread"]
             output_of([*callgrind, program, calls], stage)
             threads = [profile.read_text() for profile in Path(folder).iterdir()]
-        figures = {}
+        figures: dict[str, float] = {}
         for end, landmark in (("client", "task::Delivering"), ("server", "server::Slot")):
             everything, libraries = _instructions(next(t for t in threads if landmark in t))
             figures |= {f"{end}_own": everything - libraries, f"{end}_in_all": everything}
