@@ -110,17 +110,27 @@ impl Node {
     }
 
     async fn bind_automatic(&self, socket: SocketAddr) -> Result<String, Error> {
-        let mut target = Target::Socket(socket);
+        let mut on_rdma = None;
         if !socket.ip().is_loopback() {
             match self.bind_one(on(RDMA, socket)).await {
-                Ok(bound) => target = bound.target,
+                Ok(bound) => on_rdma = Some(bound),
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     tracing::warn!(%socket, %error, "no RDMA, so only this host can connect");
                 }
                 Err(error) => return Err(error),
             }
         }
-        Ok(self.bind_one(Address { scheme: SHM, target }).await?.target.to_string())
+        let target = on_rdma.as_ref().map_or(Target::Socket(socket), |bound| bound.target.clone());
+        let local = self.bind_one(Address { scheme: SHM, target }).await;
+        let local = local.map_err(|error| match on_rdma {
+            // A listener lasts as long as its node, so the user has to be told of this one.
+            Some(bound) => {
+                self.listening().push(bound.to_string());
+                error.context(format_args!("{bound} now listens, but shared memory does not"))
+            }
+            None => error,
+        });
+        Ok(local?.target.to_string())
     }
 
     async fn bind_one(&self, address: Address) -> Result<Address, Error> {

@@ -115,6 +115,15 @@ fn pinned_nodes_need_no_runtime_of_the_users() {
     });
 }
 
+#[tokio::test]
+async fn blocking_work_from_a_pinned_thread_may_use_every_core() {
+    let cores = support::rig::allowed_cores;
+    let node = Node::builder().cores([cores()[0]]).start().await.unwrap();
+    let task =
+        node.spawn(async move { (cores(), tokio::task::spawn_blocking(cores).await.unwrap()) });
+    assert_eq!(task.await.unwrap(), (vec![cores()[0]], cores()));
+}
+
 #[test]
 fn calls_fail_when_the_runtime_that_drove_their_node_has_gone() {
     let runtime = tokio::runtime::Runtime::new().unwrap();

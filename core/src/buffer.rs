@@ -5,7 +5,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use crate::writer::ROOM;
+use crate::{fork::Birthplace, writer::ROOM};
 
 /// The most that one engine keeps unused. Room for a request and a reply at the default limit.
 const POOL_BYTES: usize = 1 << 30;
@@ -14,6 +14,7 @@ const POOL_BYTES: usize = 1 << 30;
 pub(crate) struct Pool {
     shelves: Mutex<Shelves>,
     longest_body: usize,
+    birthplace: Birthplace,
 }
 
 #[derive(Default)]
@@ -31,7 +32,7 @@ struct Shelf {
 
 impl Pool {
     pub(crate) fn new(longest_body: usize) -> Self {
-        Self { shelves: Mutex::default(), longest_body }
+        Self { shelves: Mutex::default(), longest_body, birthplace: Birthplace::here() }
     }
 
     /// What this node's own size limit lets a message grow to. Each session checks its own.
@@ -42,12 +43,12 @@ impl Pool {
     /// An empty buffer with room for `len` bytes.
     pub(crate) fn take(&self, len: usize) -> Vec<u8> {
         let capacity = len.next_power_of_two();
-        let spare = self.shelves().take(capacity);
+        let spare = self.is_ours().then(|| self.shelves().take(capacity)).flatten();
         spare.unwrap_or_else(|| Vec::with_capacity(capacity))
     }
 
     pub(crate) fn give(&self, mut buffer: Vec<u8>) {
-        if buffer.capacity() > ROOM {
+        if buffer.capacity() > ROOM && self.is_ours() {
             buffer.clear();
             self.shelves().give(buffer);
         }
@@ -70,6 +71,11 @@ impl Pool {
         shelves.bytes -= unused.iter().map(Vec::capacity).sum::<usize>();
         // Unmapping is slow, so it happens after the unlock.
         drop(shelves);
+    }
+
+    /// In a forked child, the mutex may be held by a thread that no longer exists.
+    fn is_ours(&self) -> bool {
+        !self.birthplace.is_elsewhere()
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {

@@ -117,6 +117,8 @@ impl From<Fault> for Error {
 /// Makes a peer's bytes fit for a log line: short, and free of control characters.
 pub(crate) fn peer_text(bytes: &[u8]) -> String {
     const LONGEST: usize = 400;
-    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST)]);
+    // A copy first: the peer may still be able to change the bytes after they are validated.
+    let bytes = bytes[..bytes.len().min(LONGEST)].to_vec();
+    let text = String::from_utf8_lossy(&bytes);
     text.escape_debug().to_string().replace("\\'", "'")
 }

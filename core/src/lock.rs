@@ -25,6 +25,8 @@ use std::{
 use parking_lot::{RawMutex, lock_api::RawMutex as _};
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::fork::Birthplace;
+
 /// Threads that can earn a bias in the life of a process. Later ones use the mutex.
 const SEATS: usize = 1024;
 const NOBODY: usize = usize::MAX;
@@ -46,6 +48,7 @@ pub(crate) struct BiasedLock<T> {
     mutex: RawMutex,
     /// The last thread to take the mutex, and how many times in a row it did.
     streak: Cell<(usize, u32)>,
+    birthplace: Birthplace,
     value: UnsafeCell<T>,
 }
 
@@ -71,6 +74,7 @@ impl<T> BiasedLock<T> {
             inside: [const { AtomicBool::new(false) }; SEATS],
             mutex: RawMutex::INIT,
             streak: Cell::default(),
+            birthplace: Birthplace::here(),
             value: UnsafeCell::new(value),
         }
     }
@@ -126,6 +130,8 @@ impl<T> BiasedLock<T> {
     /// Returns this thread's flag if it has just earned the bias, and so let go of the mutex.
     #[cold]
     fn enter_by_mutex(&self) -> Option<&AtomicBool> {
+        // Handles check before they lock. This stops a driver whose handler has forked.
+        assert!(!self.birthplace.is_elsewhere(), "a forked child went on with its parent's node");
         let seat = SEAT.get();
         assert!(!self.inside[seat].load(Relaxed), "an engine was entered from inside itself");
         if !self.mutex.try_lock() {

@@ -211,9 +211,11 @@ impl Shared {
             return;
         }
         self.control.post(Command::Stop);
-        let thread = self.control_thread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        // Held while joining, so that a second caller waits too.
+        let mut thread = self.control_thread.lock().unwrap_or_else(PoisonError::into_inner);
         // The control thread wakes tasks, and so can be the one that drops the last handle.
-        if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id())
+        if let Some(thread) =
+            thread.take().filter(|thread| thread.thread().id() != thread::current().id())
         {
             _ = thread.join();
         }

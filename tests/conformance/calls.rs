@@ -11,7 +11,7 @@ use verbline::{CallError, ErrorKind, Idle};
 use crate::support::{
     expect_error, pattern,
     probe::{DivisionByZero, ProbeClient},
-    rig::{Rig, Side, allowed_cores},
+    rig::{Rig, Side, allowed_cores, in_lab},
     until,
 };
 
@@ -98,6 +98,19 @@ pub async fn tasks_and_threads_share_a_connection(rig: &Rig) {
     join_all(callers.collect::<Vec<_>>()).await;
     assert_eq!(server.prober.recorded.lock().unwrap().len(), 2400);
     assert_eq!((node.stats().calls_made, server.node.stats().calls_served), (0, 0));
+}
+
+pub async fn a_task_may_block_on_its_calls(rig: &Rig) {
+    let server = rig.server(|node| node.cores([allowed_cores()[0]])).await;
+    // A driver of its own, since tokio may queue one behind the task that blocks.
+    let client = rig
+        .connect(&server.address, |node| node.cores([*allowed_cores().last().unwrap()]))
+        .await
+        .unwrap();
+    let calls = if in_lab() { 200 } else { 5000 };
+    let blocking =
+        async move { (0..calls).for_each(|_| futures::executor::block_on(check_echo(&client, 1))) };
+    tokio::spawn(blocking).await.unwrap();
 }
 
 pub async fn handlers_make_calls_of_their_own(rig: &Rig) {

@@ -87,6 +87,28 @@ pub async fn a_client_that_reads_nothing_cannot_fill_the_server(rig: &Rig) {
     assert!(join_all(calls).await.into_iter().all(|reply| reply.unwrap() == expected));
 }
 
+pub async fn cancelling_does_not_reopen_the_window_of_a_client_that_reads_nothing(rig: &Rig) {
+    const REPLY: usize = 1 << 19;
+    let server = rig.server(|node| node.max_message_size(REPLY)).await;
+    let deaf = Tamperer::start(rig, Side::Client, Mode::Honest);
+    let connection = deaf.node.connect("server", vec![tamper::parse(&server.address)]).await;
+    let client = ProbeClient::new(connection.unwrap());
+    let mut last_to_be_cancelled = client.wait_at_gate(0, Vec::new());
+    assert!((&mut last_to_be_cancelled).now_or_never().is_none());
+    server.prober.until_waiting(1).await;
+
+    deaf.set(Mode::Deaf);
+    assert!((0..40).all(|_| client.generate(REPLY).now_or_never().is_none()));
+    drop(last_to_be_cancelled);
+    server.prober.until_waiting(0).await;
+    let generated = *server.prober.generated.borrow();
+    assert!(generated <= 5 && server.node.stats().calls_served >= 40 - generated);
+
+    deaf.set(Mode::Honest);
+    until("the cancelled calls are answered", || deaf.node.stats().calls_made == 0).await;
+    assert_eq!(*server.prober.generated.borrow(), generated);
+}
+
 /// Sends the bytes of a `Chain` without building one.
 #[verbline::service(name = "Probe")]
 trait Nester {

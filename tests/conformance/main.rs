@@ -15,6 +15,8 @@ const ALL: &[Medium] = &[Medium::Shm, Medium::Model, Medium::SoftRoce];
 const BETWEEN_PROCESSES: &[Medium] = &[Medium::Shm, Medium::SoftRoce];
 /// A shared-memory link fails only with its peer.
 const RESUMABLE: &[Medium] = &[Medium::Model, Medium::SoftRoce];
+/// On RDMA, credits stop a client that reads nothing from sending much.
+const SHARED_MEMORY: &[Medium] = &[Medium::Shm];
 
 const EVERY_DRIVER: &[Drive] = &[Drive::OneThread, Drive::Workers, Drive::Pinned];
 /// For cases that block a driver, which must not be on the test's own thread.
@@ -77,7 +79,10 @@ fn main() {
             faults::a_server_that_sends_garbage_fails_its_calls,
             faults::a_silent_client_is_forgotten;
         ALL OTHER_THREADS:
+            calls::a_task_may_block_on_its_calls,
             faults::a_long_handler_is_not_taken_for_dead;
+        SHARED_MEMORY ONE_DRIVER:
+            limits::cancelling_does_not_reopen_the_window_of_a_client_that_reads_nothing;
         RESUMABLE EVERY_DRIVER:
             faults::killing_the_queue_pair_loses_and_repeats_nothing;
         BETWEEN_PROCESSES ONE_DRIVER:

@@ -129,7 +129,9 @@ impl Lane for ShmLane {
 
     fn arm(&mut self) -> bool {
         self.hot.retain(|&id| !self.links[id as usize].try_cool());
-        self.hot.is_empty()
+        // The bell also stands for sockets that the last check had no room for, and which will
+        // not make the descriptor readable anew.
+        self.hot.is_empty() && self.bell.word(0).load(Relaxed) == 0
     }
 
     fn maintain(&mut self, _: Instant, events: &mut dyn Events) {

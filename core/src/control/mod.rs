@@ -209,6 +209,8 @@ fn stand_in(engine: &Engine, now: Instant) -> Instant {
         return late;
     }
     engine.update(|state| {
+        // Afresh: a call may have been made since the step began.
+        let now = (engine.clock)();
         state.maintain(now);
         for _ in 0..STAND_IN_POLLS {
             state.flush();

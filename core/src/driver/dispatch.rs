@@ -28,7 +28,7 @@ pub(super) struct Dispatcher<'s> {
     tasks: Tasks<Work<'s>>,
     /// The tasks of the handlers that wait, by their caller.
     waiting: FxHashMap<(PeerKey, u32), u32>,
-    /// The requests of clients that are not reading their replies.
+    /// The requests of clients that are not reading their replies. A cancelled one is empty.
     held: FxHashMap<PeerKey, VecDeque<(Caller, Vec<u8>)>>,
     /// Where handlers write.
     reply: Writer<'s>,
@@ -46,6 +46,20 @@ struct Serving<'s> {
     handler: Box<dyn Handler + 's>,
     method: usize,
     caller: Caller,
+}
+
+impl Work<'_> {
+    fn serves(&self, peer: PeerKey) -> bool {
+        matches!(self, Self::Serving(serving) if serving.caller.peer == peer)
+    }
+}
+
+/// The engine stops before the tasks are dropped, so whoever awaits one learns why it ended.
+impl Drop for Dispatcher<'_> {
+    fn drop(&mut self) {
+        Running::clear();
+        self.engine.stop();
+    }
 }
 
 impl<'s> Dispatcher<'s> {
@@ -142,8 +156,7 @@ impl<'s> Dispatcher<'s> {
             Notice::Ended(peer) => {
                 self.held.remove(&peer);
                 self.waiting.retain(|(caller, _), _| *caller != peer);
-                let serves = |work: &Work<'_>| matches!(work, Work::Serving(serving) if serving.caller.peer == peer);
-                let tasks = self.tasks.iter().filter(|(_, work)| serves(work));
+                let tasks = self.tasks.iter().filter(|(_, work)| work.serves(peer));
                 for task in tasks.map(|(task, _)| task).collect::<Vec<_>>() {
                     discard(self.tasks.remove(task));
                 }
@@ -156,24 +169,25 @@ impl<'s> Dispatcher<'s> {
         if let Some(held) = self.held.get_mut(&caller.peer) {
             return held.push_back((caller, body.into_owned()));
         }
+        if body.is_empty() {
+            return self.fail(caller, FailureCode::Cancelled, "");
+        }
         self.start(caller, &body, Pace::Batched);
         self.engine.pool.recycle(body);
     }
 
     fn cancel(&mut self, peer: PeerKey, call: u32) {
         let waiting = self.waiting.remove(&(peer, call)).and_then(|task| self.tasks.remove(task));
-        let caller = if let Some(Work::Serving(serving)) = waiting {
+        if let Some(Work::Serving(serving)) = waiting {
             let caller = serving.caller;
             discard(serving);
-            Some(caller)
-        } else {
-            self.held.get_mut(&peer).and_then(|held| {
-                let at = held.iter().position(|(caller, _)| caller.call == call)?;
-                held.remove(at).map(|(caller, _)| caller)
-            })
-        };
-        if let Some(caller) = caller {
             self.fail(caller, FailureCode::Cancelled, "");
+        } else if let Some(held) = self.held.get_mut(&peer)
+            && let Some((_, body)) = held.iter_mut().find(|(caller, _)| caller.call == call)
+        {
+            // It keeps its place in the window. Answering now would let a client that reads
+            // nothing pile up failures without end.
+            *body = Vec::new();
         }
     }
 

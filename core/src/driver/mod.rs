@@ -88,9 +88,13 @@ impl Driver {
                 Next::Pause => runtime.pause().await,
                 Next::Sleep(until) => {
                     let readable = runtime.sleep(&engine.mailbox, engine.fd(), until).await;
-                    if !engine.birthplace.is_elsewhere() {
-                        pacer.wake(readable);
+                    pacer.wake(readable);
+                }
+                Next::Watch(until) => {
+                    while !engine.mailbox.is_raised() && (engine.clock)() < until {
+                        runtime.pause().await;
                     }
+                    pacer.wake(false);
                 }
                 Next::Stop => return,
             }
@@ -100,10 +104,7 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        if !self.engine.birthplace.is_elsewhere() {
-            self.engine.update(|state| state.stop());
-            self.engine.mailbox.close();
-        }
+        self.engine.stop();
     }
 }
 
@@ -143,6 +144,8 @@ enum Next {
     Turn,
     Pause,
     Sleep(Instant),
+    /// Spin on the mailbox alone, and leave the lock to any lone caller.
+    Watch(Instant),
     Stop,
 }
 
@@ -201,6 +204,8 @@ impl<'e> Pacer<'e> {
 
     #[inline(never)]
     fn look_at_clock(&mut self, sleep_now: bool, woke_others: bool) -> Next {
+        let mut state = self.engine.state.lock_last();
+        // Under the lock, so that no call is older than the time that starts its timeout.
         let now = (self.engine.clock)();
         (self.empty_turns, self.jobs) = (0, 0);
         let busy = mem::take(&mut self.busy);
@@ -209,14 +214,16 @@ impl<'e> Pacer<'e> {
         }
         let idle_for = self.idle_since.map_or(Duration::MAX, |since| now - since);
 
-        let mut state = self.engine.state.lock_last();
         if state.is_stopped() {
             return Next::Stop;
         }
         let due = state.run_timers(now);
         self.engine.promise(due);
-        let sleepy = self.spin != Duration::MAX || sleep_now && busy || !state.expects_traffic();
-        if sleepy && (sleep_now || idle_for >= self.spin) && state.park() != Parking::Awake {
+        if self.spin == Duration::MAX {
+            if state.stand_by() {
+                return Next::Watch(due);
+            }
+        } else if (sleep_now || idle_for >= self.spin) && state.park() != Parking::Awake {
             return Next::Sleep(due);
         }
         drop(state);
@@ -232,6 +239,9 @@ impl<'e> Pacer<'e> {
     }
 
     fn wake(&mut self, readable: bool) {
+        if self.engine.birthplace.is_elsewhere() {
+            return;
+        }
         self.engine.mailbox.forget_sleeper();
         let mut state = self.engine.state.lock();
         // Somebody who wakes the driver expects traffic. A heartbeat or a timer is no reason to spin.

@@ -43,9 +43,13 @@ impl Drop for Helper {
 }
 
 pub(crate) fn start_pinned(drivers: Vec<Driver>, cores: &[usize]) -> Result<(), Error> {
+    let allowed =
+        sched_getaffinity(None).map_err(|cause| Error::system("read the allowed cores", cause))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .thread_name("verbline-io")
+        // A thread for `spawn_blocking` would otherwise inherit its engine's one core.
+        .on_thread_start(move || _ = sched_setaffinity(None, &allowed))
         .enable_all()
         .build()
         .map_err(|cause| Error::system("start a tokio runtime", cause))?;

@@ -98,6 +98,14 @@ impl Engine {
         result
     }
 
+    /// Ends every session, for want of a driver.
+    pub(crate) fn stop(&self) {
+        if !self.birthplace.is_elsewhere() {
+            self.update(State::stop);
+            self.mailbox.close();
+        }
+    }
+
     pub(crate) fn due(&self) -> Instant {
         self.born + Duration::from_nanos(self.due.load(Relaxed))
     }

@@ -135,16 +135,27 @@ impl Hub {
     /// Copies the packet to the inbox and checks the copy, which the driver then reads.
     #[inline(always)]
     fn handle_requests(&mut self, index: u32, packet: &[u8]) -> Result<(), Violation> {
+        let (start, notices) = (self.inbox.bytes.len(), self.inbox.notices.len());
+        self.inbox.bytes.extend_from_slice(packet);
+        let checked = self.announce_requests(index, start);
+        if self.inbox.notices.len() == notices {
+            // The driver would not come for these bytes, so they could pile up.
+            self.inbox.bytes.truncate(start);
+        }
+        checked
+    }
+
+    #[inline(always)]
+    fn announce_requests(&mut self, index: u32, mut run_start: usize) -> Result<(), Violation> {
         let (peer, Inbox { bytes, notices, .. }) =
             (&mut self.peers[index as usize], &mut *self.inbox);
-        let (key, mut run_start, notices_before) = (peer.key(index), bytes.len(), notices.len());
-        bytes.extend_from_slice(packet);
-        let (mut frames, end) = (&bytes[run_start..], bytes.len());
+        let (key, mut frames, end) = (peer.key(index), &bytes[run_start..], bytes.len());
+        let sizes = METHOD_ID..=peer.session.longest_body().min(LONGEST_WHOLE);
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::split(frames)?;
             if frame.kind == FrameKind::Request {
-                if !(METHOD_ID..=LONGEST_WHOLE).contains(&frame.body.len()) {
+                if !sizes.contains(&frame.body.len()) {
                     return Err("a request is outside the agreed sizes");
                 }
                 peer.admit_request(Weight::SMALL)?;
@@ -161,9 +172,6 @@ impl Hub {
         }
         if run_start < end {
             notices.push(Notice::Requests(key, run_start..end));
-        } else if notices.len() == notices_before {
-            // Otherwise packets that mean nothing could fill the inbox while the driver is away.
-            bytes.truncate(end - packet.len());
         }
         Ok(())
     }

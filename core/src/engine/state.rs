@@ -209,16 +209,22 @@ impl State {
 
     /// Records that the driver is about to sleep, unless there is work.
     pub(crate) fn park(&mut self) -> Parking {
-        self.parking = if self.needs_flush() || !self.hub.inbox.is_empty() {
-            Parking::Awake
-        } else if !self.expects_traffic() && self.polls_suffice() {
-            Parking::Standby
-        } else if self.arm_lanes() {
-            Parking::Armed
-        } else {
-            Parking::Awake
-        };
+        if !self.stand_by() && !self.has_work() && self.arm_lanes() {
+            self.parking = Parking::Armed;
+        }
         self.parking
+    }
+
+    /// Records that the driver stops polling, if nothing is expected.
+    pub(crate) fn stand_by(&mut self) -> bool {
+        let may = !self.has_work() && !self.expects_traffic() && self.polls_suffice();
+        self.parking = if may { Parking::Standby } else { Parking::Awake };
+        may
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.needs_flush() || !self.hub.inbox.is_empty()
     }
 
     /// A lane without links is not polled, so staying awake for it would only spin.

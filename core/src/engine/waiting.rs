@@ -2,7 +2,6 @@
 
 use std::{
     hint, mem,
-    pin::pin,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -159,7 +158,8 @@ impl Engine {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reply<'_>, Error>> {
         loop {
-            let mut state = self.lock_unless_forked().ok_or_else(Error::forked)?;
+            let state = self.lock_unless_forked();
+            let mut state = state.ok_or_else(|| Error::forked().with_may_have_run(true))?;
             let slot = state.hub.calls.slot(call);
             if !slot.is_pending() {
                 let body = state.hub.calls.borrow_reply(call);
@@ -210,8 +210,8 @@ impl Engine {
                 }
                 Spin::Yield => {
                     self.unlock_after_spin(state);
-                    // Unlike waking ourselves, this does not rouse another worker to steal the task.
-                    _ = pin!(tokio::task::yield_now()).poll(cx);
+                    // Not tokio's `yield_now`, which never wakes a future that a task blocks on.
+                    cx.waker().wake_by_ref();
                     return false;
                 }
                 Spin::Wait => {}
@@ -234,7 +234,7 @@ impl Engine {
     /// A driver on standby sleeps on, unless the polling has found work for it.
     #[inline(always)]
     fn unlock_after_spin(&self, state: Guard<'_, State>) {
-        if state.parking == Parking::Armed || state.needs_flush() || !state.hub.inbox.is_empty() {
+        if state.parking == Parking::Armed || state.has_work() {
             self.unlock_and_rouse(state);
         }
     }
