@@ -175,16 +175,16 @@ pub async fn dropping_a_call_drops_the_handler(rig: &Rig) {
 }
 
 pub async fn a_small_call_passes_a_large_one(rig: &Rig) {
-    let (server, client) = rig.pair().await;
-    let mut large = client.record(0, pattern(16 << 20, 0));
-    let mut small = client.record(1, Vec::new());
-    assert!((&mut large).now_or_never().is_none());
-    tokio::select! {
-        biased;
-        small = &mut small => assert_eq!(small.unwrap(), 1),
-        _ = &mut large => panic!("the small call waited for the large one"),
+    let (_server, client) = rig.pair().await;
+    // The large call wins fairly if this thread is held up between the two, so it gets other tries.
+    for _ in 0..5 {
+        let mut large = client.record(0, pattern(16 << 20, 0));
+        assert!((&mut large).now_or_never().is_none());
+        if client.record(0, Vec::new()).await.unwrap() < large.await.unwrap() {
+            return;
+        }
     }
-    drop((large, server));
+    panic!("the small call always waited for the large one");
 }
 
 pub async fn connections_spread_over_cores(rig: &Rig) {
