@@ -98,15 +98,21 @@ pub async fn cancelling_does_not_reopen_the_window_of_a_client_that_reads_nothin
     server.prober.until_waiting(1).await;
 
     deaf.set(Mode::Deaf);
+    // Three replies are over the server's limit even after the ring has taken what it can.
+    let mut unread: Vec<_> = (0..3).map(|_| client.generate(REPLY)).collect();
+    assert!(unread.iter_mut().all(|call| call.now_or_never().is_none()));
+    until("the replies are queued", || {
+        *server.prober.generated.borrow() == 3 && server.node.stats().calls_served == 1
+    })
+    .await;
     assert!((0..40).all(|_| client.generate(REPLY).now_or_never().is_none()));
-    drop(last_to_be_cancelled);
+    drop((unread, last_to_be_cancelled));
     server.prober.until_waiting(0).await;
-    let generated = *server.prober.generated.borrow();
-    assert!(generated <= 5 && server.node.stats().calls_served >= 40 - generated);
+    assert!(server.node.stats().calls_served >= 40);
 
     deaf.set(Mode::Honest);
     until("the cancelled calls are answered", || deaf.node.stats().calls_made == 0).await;
-    assert_eq!(*server.prober.generated.borrow(), generated);
+    assert_eq!(*server.prober.generated.borrow(), 3);
 }
 
 /// Sends the bytes of a `Chain` without building one.
