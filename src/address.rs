@@ -9,6 +9,7 @@ use verbline_core::{
 
 pub(crate) const SHM: &str = "shm";
 pub(crate) const RDMA: &str = "rdma";
+const FORMS: &str = "an address is host:port, shm://name or rdma://host:port";
 
 /// An address with its host name resolved.
 pub(crate) enum Resolved {
@@ -38,7 +39,7 @@ impl Resolved {
                 let sockets = look_up(rest, node).await?;
                 Ok(Self::Forced(sockets.into_iter().map(|socket| on(RDMA, socket)).collect()))
             }
-            _ => Err(invalid("an address is host:port, shm://name or rdma://host:port")),
+            _ => Err(invalid(FORMS)),
         }
     }
 
@@ -66,9 +67,7 @@ async fn look_up(host_and_port: &str, node: &Node) -> Result<Vec<SocketAddr>, Er
         node.spawn(async { tokio::net::lookup_host(name).await.map(Vec::from_iter) }).await?;
     match found {
         Ok(sockets) if !sockets.is_empty() => Ok(sockets),
-        Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => {
-            Err(invalid("an address is host:port, shm://name or rdma://host:port"))
-        }
+        Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => Err(invalid(FORMS)),
         Err(cause) => Err(Error::new(ErrorKind::Unreachable, cause.to_string())),
         Ok(_) => Err(Error::new(ErrorKind::Unreachable, "the host name has no address")),
     }

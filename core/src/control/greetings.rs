@@ -115,15 +115,14 @@ impl Control {
 
     fn dismiss(&mut self, link: Link, greeting: &Greeting, error: Error) {
         let engine = &self.engines[greeting.ticket.engine];
+        let is_verdict = matches!(error.kind(), ErrorKind::Refused | ErrorKind::Protocol);
         match greeting.ticket.purpose {
             Purpose::Dial(dial) => {
                 engine.update(|state| state.dismiss(link, Vec::new()));
-                let conclusive = matches!(error.kind(), ErrorKind::Refused | ErrorKind::Protocol);
-                self.dial_failed(dial, error, conclusive);
+                self.dial_failed(dial, error, is_verdict);
             }
             Purpose::Accept(_) => {
                 // A client that was merely slow should try again, so it hears no refusal.
-                let is_verdict = matches!(error.kind(), ErrorKind::Refused | ErrorKind::Protocol);
                 let last = if is_verdict { refusal(&error) } else { Vec::new() };
                 engine.update(|state| state.dismiss(link, last));
                 tracing::warn!(peer = greeting.info.peer, %error, "did not admit a peer");
