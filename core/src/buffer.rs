@@ -89,6 +89,12 @@ pub(crate) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
     bytes.chunks(2048).for_each(|chunk| buffer.extend_from_slice(chunk));
 }
 
+/// Copies many bytes, as [`append`] does.
+pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    to.chunks_mut(2048).zip(from.chunks(2048)).for_each(|(to, from)| to.copy_from_slice(from));
+}
+
 impl Shelves {
     fn take(&mut self, capacity: usize) -> Option<Vec<u8>> {
         let shelf = self.by_power.get_mut(capacity.ilog2() as usize)?;

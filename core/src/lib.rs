@@ -13,6 +13,7 @@ mod error;
 mod fork;
 mod key;
 mod lock;
+mod memory;
 mod node;
 mod readiness;
 mod service;

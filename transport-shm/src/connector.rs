@@ -70,7 +70,7 @@ impl SharedMemory {
     }
 
     fn make_offer(&mut self, socket: OwnedFd, peer: String, ticket: Ticket, host: &mut dyn Host) {
-        let reader = offer::send(&socket, self.lanes[ticket.engine()].bell.as_fd());
+        let reader = offer::send(&socket, self.lanes[ticket.lane()].bell.as_fd());
         match reader.and_then(|reader| self.watch(&socket).map(|()| reader)) {
             Ok(reader) => {
                 _ = self
@@ -89,7 +89,7 @@ impl SharedMemory {
         match offer {
             Ok((writer, bell)) => {
                 let (engine, link) =
-                    (ticket.engine(), Link::new(Socket(socket), reader, writer, bell));
+                    (ticket.lane(), Link::new(Socket(socket), reader, writer, bell));
                 _ = self.lanes[engine].arrivals.send(NewLink { link, ticket, peer });
                 host.rouse(engine);
             }

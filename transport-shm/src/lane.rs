@@ -88,7 +88,7 @@ impl ShmLane {
         link.ending = self.sockets.watch(&link.socket, id).err().map(Box::new);
         entry.insert(link).warm(id, &mut self.hot);
         let path = "shared memory".into();
-        let info = LinkInfo { peer, path, max_packet: MAX_PACKET, burst: BURST, budget: None };
+        let info = LinkInfo::new(peer, path, MAX_PACKET, BURST);
         events.opened(id, ticket, info);
     }
 }

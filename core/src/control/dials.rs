@@ -107,7 +107,8 @@ impl Control {
         let hint = if let Plan::Resume { hint } = dialler.plan { hint } else { 0 };
         match self.lane_of(scheme) {
             Ok(lane) => {
-                let ticket = Ticket { engine, deadline, purpose: Purpose::Dial(dial) };
+                let ticket =
+                    Ticket { lane: engine, tos: None, deadline, purpose: Purpose::Dial(dial) };
                 let (transport, mut host) = TransportHost::split(self, lane);
                 transport.dial(&target, hint, ticket, &mut host);
             }

@@ -66,7 +66,7 @@ impl Control {
         greeting.handshake = Handshake::new(self.settings.key.as_ref(), dialled)?;
         if dialled {
             let hello = greeting.handshake.write_hello()?;
-            self.engines[greeting.ticket.engine].update(|state| state.greet(link, hello));
+            self.engines[greeting.ticket.lane].update(|state| state.greet(link, hello));
         }
         Ok(Step::Wait)
     }
@@ -77,7 +77,7 @@ impl Control {
         Greeting { ticket, info, handshake, expecting }: &mut Greeting,
         bytes: &[u8],
     ) -> Result<Step, Error> {
-        let engine = &self.engines[ticket.engine];
+        let engine = &self.engines[ticket.lane];
         match (&*expecting, &ticket.purpose) {
             (Expecting::Hello, Purpose::Accept(_)) => {
                 handshake.read_hello(bytes)?;
@@ -114,7 +114,7 @@ impl Control {
     }
 
     fn dismiss(&mut self, link: Link, greeting: &Greeting, error: Error) {
-        let engine = &self.engines[greeting.ticket.engine];
+        let engine = &self.engines[greeting.ticket.lane];
         let is_verdict = matches!(error.kind(), ErrorKind::Refused | ErrorKind::Protocol);
         match greeting.ticket.purpose {
             Purpose::Dial(dial) => {

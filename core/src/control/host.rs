@@ -44,7 +44,8 @@ impl Host for TransportHost<'_> {
             *self.accepted - 1
         });
         Some(Ticket {
-            engine: turn % self.engines.len(),
+            lane: turn % self.engines.len(),
+            tos: None,
             deadline: self.now + attempt_time(self.settings, resumes),
             purpose: Purpose::Accept(half_open.clone()),
         })

@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-/// Permission to make one link for one engine.
+/// Permission to make one link for one lane.
 #[derive(Debug)]
 pub struct Ticket {
-    pub(crate) engine: usize,
+    pub(crate) lane: usize,
+    pub(crate) tos: Option<u8>,
     pub(crate) deadline: Instant,
     pub(crate) purpose: Purpose,
 }
@@ -23,13 +24,24 @@ pub(crate) type HalfOpen = Arc<()>;
 
 impl Ticket {
     /// A ticket that belongs to no node, for driving a transport directly in its tests.
-    pub fn detached(engine: usize, deadline: Instant) -> Self {
-        Self { engine, deadline, purpose: Purpose::Accept(HalfOpen::default()) }
+    pub fn detached(lane: usize, deadline: Instant) -> Self {
+        Self { lane, tos: None, deadline, purpose: Purpose::Accept(HalfOpen::default()) }
     }
 
-    /// The engine whose lane gets the link.
-    pub fn engine(&self) -> usize {
-        self.engine
+    /// The same ticket with a type of service.
+    #[must_use]
+    pub fn with_tos(self, tos: u8) -> Self {
+        Self { tos: Some(tos), ..self }
+    }
+
+    /// Which of the transport's lanes gets the link.
+    pub fn lane(&self) -> usize {
+        self.lane
+    }
+
+    /// The type of service that the link's traffic class asks for.
+    pub fn tos(&self) -> Option<u8> {
+        self.tos
     }
 
     /// When to give up on the link if it is not open.

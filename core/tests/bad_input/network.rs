@@ -83,7 +83,7 @@ struct InMemory {
 impl InMemory {
     fn hand_over(&self, end: End, ticket: Ticket, host: &mut dyn Host) {
         let (peer, path, budget) = ("a peer".into(), "memory".into(), self.budget.clone());
-        let info = LinkInfo { peer, path, max_packet: MIN_PACKET, burst: 1024, budget };
+        let info = LinkInfo { budget, ..LinkInfo::new(peer, path, MIN_PACKET, 1024) };
         self.lane.send((end, ticket, info)).unwrap();
         host.rouse(0);
     }

@@ -54,7 +54,7 @@ impl Rdma {
     }
 
     pub(super) fn add_dial(&mut self, id: CmId, route: Route, hint: u32, ticket: Ticket) {
-        let (engine, deadline) = (ticket.engine(), ticket.deadline());
+        let (engine, deadline) = (ticket.lane(), ticket.deadline());
         let dial = Box::new(Dial { ticket, hint, route, step: DialStep::Address });
         self.connections.insert(id, engine, Stage::Dialling(dial), deadline);
         // The next poll makes the new deadline known.
@@ -149,7 +149,7 @@ impl Rdma {
             return id.reject(Greeting::OtherVersion);
         };
         let Some(ticket) = host.admit(hint) else { return id.reject(Greeting::Busy) };
-        let key = self.connections.insert(id, ticket.engine(), Stage::Accepting, ticket.deadline());
+        let key = self.connections.insert(id, ticket.lane(), Stage::Accepting, ticket.deadline());
         let id = self.connections[key].id.clone();
         match self.make_qp(key).and_then(|qp| Ok((qp, self.start_qp(key, IBV_MTU_4096)?))) {
             Ok((qp, mtu)) => {
@@ -202,14 +202,10 @@ impl Rdma {
         let (id, pool) = (&connection.id, &self.pools[name.pool]);
         let local = id.local_address().map(|local| format!(" from {}", local.ip()));
         let device = pool.queues.device().name();
-        let info = LinkInfo {
-            peer: text(id.peer_address()),
-            path: format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default()),
-            max_packet: MAX_PACKET,
-            // One packet of an InfiniBand link. With more, a pipeline's two ends take turns.
-            burst: 4096,
-            budget: Some(pool.budget.clone()),
-        };
+        let path = format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default());
+        // One packet of an InfiniBand link. With more, a pipeline's two ends take turns.
+        let info = LinkInfo::new(text(id.peer_address()), path, MAX_PACKET, 4096);
+        let info = LinkInfo { budget: Some(pool.budget.clone()), ..info };
         let opening = Box::new(Opening { ticket, info });
         let adopt = Order::Adopt { name: *name, connection: key, qp: qp.clone(), opening };
         self.engines[connection.engine].send(adopt);

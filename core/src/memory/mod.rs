@@ -1,0 +1,3 @@
+//! Regions, grants and one-sided operations.
+
+pub(crate) mod pages;
