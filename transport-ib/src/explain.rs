@@ -10,7 +10,7 @@ use verbline_ib_sys::{
 use crate::verbs::{Device, memlock_limit, registered_bytes};
 
 const MEMLOCK_FIX: &str = "raise it with `ulimit -l`, systemd's LimitMEMLOCK= or Docker's \
-                           `--ulimit memlock=-1`, or use fewer engines";
+                           `--ulimit memlock=-1`, or use fewer engines and traffic classes";
 
 pub(crate) fn unavailable(message: impl Into<String>) -> Fault {
     Fault::new(FaultKind::Unavailable, message)

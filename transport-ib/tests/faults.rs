@@ -16,6 +16,7 @@ fn main() {
     run_in_lab(tests![
         a_dead_path_fails_a_send_in_half_a_second,
         an_unanswered_dial_ends_at_its_deadline,
+        an_interface_with_no_device_is_neither_dialled_nor_advertised,
         ends_with_different_mtus_agree,
         links_that_die_in_mid_packet_do_not_use_up_the_srq,
         a_port_that_goes_down_fails_the_idle_links_of_every_node,
@@ -177,4 +178,28 @@ fn a_node_with_no_link_left_releases_a_removed_device() {
     let has_qp = format!("rdma resource show qp link server{}/1 type RC", rail.number);
     run_until([&mut client, &mut server], |_| shell(&has_qp).is_empty());
     rail.remove_server_device([&mut server]);
+}
+
+fn an_interface_with_no_device_is_neither_dialled_nor_advertised() {
+    shell(
+        "set -e
+         ip netns add plain
+         ip link add plain up type veth peer plain netns plain
+         ip address add 10.77.99.1/24 dev plain
+         ip -netns plain address add 10.77.99.2/24 dev plain
+         ip -netns plain link set plain up",
+    );
+    let (mut node, wildcard) = Node::server("0.0.0.0:0", None);
+    let advertised = node.transport.advertised();
+    let is_advertised = |ip: [u8; 4]| advertised.contains(&(ip, wildcard.port()).into());
+    assert!(is_advertised([10, 77, 0, 1]) && !is_advertised([10, 77, 99, 1]), "{advertised:?}");
+
+    // The neighbour is unknown at first, and then known.
+    for _ in 0..2 {
+        node.dial("10.77.99.2:7400".parse().unwrap(), 0, PATIENCE / 2);
+        run_until([&mut node], |[node]| !node.engine.failed_dials.is_empty());
+        let fault = node.engine.failed_dials.remove(0);
+        assert_fault(&fault, FaultKind::Unavailable, &["no RDMA route to 10.77.99.2"]);
+    }
+    shell("ip netns delete plain");
 }

@@ -21,6 +21,8 @@ pub struct Config {
     pub forbid_rnr: bool,
     /// Checks that posted buffers stay untouched. It copies each payload, so benchmarks may not.
     pub watch_buffers: bool,
+    /// The service level that the subnet manager gives a path with this type of service.
+    pub service_level_of: fn(u8) -> u8,
 }
 
 impl Default for Config {
@@ -34,6 +36,7 @@ impl Default for Config {
             spurious_wakeups: 0.0,
             forbid_rnr: false,
             watch_buffers: true,
+            service_level_of: |tos| tos >> 5,
         }
     }
 }
@@ -45,6 +48,8 @@ pub struct Network {
     pub delay: RangeInclusive<Duration>,
     /// The chance that a data packet or an acknowledgement is lost.
     pub loss: f64,
+    /// A data packet with a longer payload is lost, as behind a switch with too small an MTU.
+    pub longest_payload: usize,
     /// The time of an rdma_cm message or query. These overtake, and are overtaken by, all else.
     pub management_delay: RangeInclusive<Duration>,
     /// The chance that an rdma_cm message is lost. It is repeated after 4.3 s.
@@ -58,6 +63,7 @@ impl Network {
     pub const INSTANT: Self = Self {
         delay: Duration::ZERO..=Duration::ZERO,
         loss: 0.0,
+        longest_payload: usize::MAX,
         management_delay: Duration::ZERO..=Duration::ZERO,
         management_loss: 0.0,
         adapter_delay: Duration::ZERO..=Duration::ZERO,

@@ -181,6 +181,11 @@ impl Host {
         Device { owner: self.owner.clone(), key }
     }
 
+    /// Adds an interface that has no RDMA device, as for a management network.
+    pub fn add_plain_address(&self, address: IpAddr) {
+        self.owner.with(|world| world.hosts[self.key].plain_addresses.push(address));
+    }
+
     /// The device `model{index}`.
     pub fn device(&self, index: usize) -> Device {
         let key = self.owner.with(|world| world.hosts[self.key].devices[index]);

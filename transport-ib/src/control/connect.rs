@@ -4,7 +4,7 @@
 
 use std::{io, mem, net::SocketAddr, sync::Arc};
 
-use verbline_core::transport::{Fault, FaultKind, Host, LinkInfo, Target, Ticket};
+use verbline_core::transport::{Exposure, Fault, FaultKind, Host, LinkInfo, Target, Ticket};
 use verbline_ib_sys::*;
 
 use super::{
@@ -16,8 +16,11 @@ use crate::{
     greeting::{self, Greeting},
     mail::{ConnectionKey, Opening, Order, QpName},
     pool::MAX_PACKET,
-    verbs::{CmEvent, CmId, Moment, QueuePair},
+    verbs::{CmEvent, CmId, Moment, Path, QueuePair},
 };
+
+/// One byte more than the largest MTU, so that a packet of the path's full size has to cross.
+const PROBE: usize = 4096 + 1;
 
 impl Route {
     fn missing(self, error: io::Error) -> Fault {
@@ -29,7 +32,7 @@ impl Dial {
     pub(super) fn timed_out(&self) -> Fault {
         let target = self.route.target.ip();
         explain::lost(match self.step {
-            DialStep::Address => format!(
+            DialStep::Address { .. } => format!(
                 "{target} did not answer address resolution: check that it is up, and that \
                  `ping` reaches it over the RDMA interface"
             ),
@@ -45,18 +48,26 @@ impl Dial {
 }
 
 impl Rdma {
-    pub(super) fn start_dial(&mut self, target: &Target) -> Result<(CmId, Route), Fault> {
+    pub(super) fn start_dial(
+        &mut self,
+        target: &Target,
+        tos: Option<u8>,
+    ) -> Result<(CmId, Route), Fault> {
         let target = address::socket_of(target)?;
         let route = Route { source: address::source_for(&self.options.sources, target)?, target };
         let id = self.channel()?.create_id().map_err(|error| explain::cannot("dial", error))?;
-        id.resolve_address(route.source, target).map_err(|error| route.missing(error))?;
+        if let Some(tos) = tos {
+            id.set_tos(tos).map_err(|error| explain::cannot("set the type of service", error))?;
+        }
+        id.resolve_address(route.source, target, 0).map_err(|error| route.missing(error))?;
         Ok((id, route))
     }
 
     pub(super) fn add_dial(&mut self, id: CmId, route: Route, hint: u32, ticket: Ticket) {
-        let (engine, deadline) = (ticket.lane(), ticket.deadline());
-        let dial = Box::new(Dial { ticket, hint, route, step: DialStep::Address });
-        self.connections.insert(id, engine, Stage::Dialling(dial), deadline);
+        let (lane, deadline) = (ticket.lane(), ticket.deadline());
+        let dial =
+            Box::new(Dial { ticket, hint, route, step: DialStep::Address { earlier_tries: 0 } });
+        self.connections.insert(id, lane, Stage::Dialling(dial), deadline);
         // The next poll makes the new deadline known.
         self.notifier.ring();
     }
@@ -97,7 +108,12 @@ impl Rdma {
         let (id, route, hint) = (connection.id.clone(), dial.route, dial.hint);
         match (event.kind, event.status.saturating_neg()) {
             (RDMA_CM_EVENT_ADDR_ERROR, libc::ETIMEDOUT) => {
-                id.resolve_address(route.source, route.target).map_err(|error| route.missing(error))
+                let DialStep::Address { earlier_tries } = &mut dial.step else {
+                    return Err(unexpected(event));
+                };
+                *earlier_tries += 1;
+                id.resolve_address(route.source, route.target, *earlier_tries)
+                    .map_err(|error| route.missing(error))
             }
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) | (RDMA_CM_EVENT_ROUTE_ERROR, libc::ETIMEDOUT) => {
                 dial.step = DialStep::Route;
@@ -129,14 +145,11 @@ impl Rdma {
             id.reject(Greeting::OtherVersion);
             return Err(Fault::new(FaultKind::Garbage, "what listens there is not verbline"));
         };
-        if let Err(fault) = self.start_qp(key, mtu) {
-            id.reject(Greeting::NoResources);
-            return Err(fault);
-        }
+        let path = self.start_qp(key, mtu).inspect_err(|_| id.reject(Greeting::NoResources))?;
         if let Stage::Dialling(dial) =
             mem::replace(&mut self.connections[key].stage, Stage::Accepting)
         {
-            self.hand_over(key, dial.ticket, host);
+            self.hand_over(key, dial.ticket, path, host);
         }
         // Opened even if this fails, because the ticket must come out somewhere.
         let established = id.establish();
@@ -152,9 +165,9 @@ impl Rdma {
         let key = self.connections.insert(id, ticket.lane(), Stage::Accepting, ticket.deadline());
         let id = self.connections[key].id.clone();
         match self.make_qp(key).and_then(|qp| Ok((qp, self.start_qp(key, IBV_MTU_4096)?))) {
-            Ok((qp, mtu)) => {
-                self.hand_over(key, ticket, host);
-                if let Err(error) = id.accept(&qp, Greeting::Accept { mtu }) {
+            Ok((qp, path)) => {
+                self.hand_over(key, ticket, path, host);
+                if let Err(error) = id.accept(&qp, Greeting::Accept { mtu: path.mtu }) {
                     self.fail(key, explain::cannot("accept a link", error), host);
                 }
             }
@@ -174,8 +187,8 @@ impl Rdma {
     }
 
     fn make_qp(&mut self, key: ConnectionKey) -> Result<Arc<QueuePair>, Fault> {
-        let (id, engine) = (self.connections[key].id.clone(), self.connections[key].engine);
-        let pool_key = self.pool_for(&id, engine)?;
+        let (id, lane) = (self.connections[key].id.clone(), self.connections[key].lane);
+        let pool_key = self.pool_for(&id, lane)?;
         let pool = &mut self.pools[pool_key];
         let qp = QueuePair::new(&pool.queues)
             .map_err(|error| explain::cannot_make("a queue pair", pool.queues.device(), error))?;
@@ -185,8 +198,8 @@ impl Rdma {
         Ok(qp)
     }
 
-    /// Returns the MTU: the smallest of `max_mtu`, the port's and the path's.
-    fn start_qp(&self, key: ConnectionKey, max_mtu: ibv_mtu) -> Result<ibv_mtu, Fault> {
+    /// The MTU becomes the smallest of `max_mtu`, the port's and the path's.
+    fn start_qp(&self, key: ConnectionKey, max_mtu: ibv_mtu) -> Result<Path, Fault> {
         let connection = &self.connections[key];
         let start = || {
             let endpoint = connection.endpoint.as_ref().ok_or(io::ErrorKind::NotConnected)?;
@@ -196,27 +209,33 @@ impl Rdma {
         start().map_err(|error| explain::lost(format!("cannot start the queue pair: {error}")))
     }
 
-    fn hand_over(&mut self, key: ConnectionKey, ticket: Ticket, host: &mut dyn Host) {
+    fn hand_over(&mut self, key: ConnectionKey, ticket: Ticket, path: Path, host: &mut dyn Host) {
         let connection = &self.connections[key];
         let Some(Endpoint { qp, name }) = &connection.endpoint else { return };
         let (id, pool) = (&connection.id, &self.pools[name.pool]);
         let local = id.local_address().map(|local| format!(" from {}", local.ip()));
         let device = pool.queues.device().name();
-        let path = format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default());
+        let origin = format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default());
         // One packet of an InfiniBand link. With more, a pipeline's two ends take turns.
-        let info = LinkInfo::new(text(id.peer_address()), path, MAX_PACKET, 4096);
-        let info = LinkInfo { budget: Some(pool.budget.clone()), ..info };
+        let info = LinkInfo::new(text(id.peer_address()), origin, MAX_PACKET, 4096);
+        let info = LinkInfo {
+            budget: Some(pool.budget.clone()),
+            probe: PROBE,
+            exposure: Exposure::Fabric,
+            service_level: Some(path.service_level),
+            ..info
+        };
         let opening = Box::new(Opening { ticket, info });
         let adopt = Order::Adopt { name: *name, connection: key, qp: qp.clone(), opening };
-        self.engines[connection.engine].send(adopt);
-        self.engines.deliver(host);
+        self.lanes[connection.lane].send(adopt);
+        self.lanes.deliver(host);
     }
 
     fn open(&mut self, key: ConnectionKey) {
         let connection = &mut self.connections[key];
         if let (Stage::Accepting, Some(endpoint)) = (&connection.stage, &connection.endpoint) {
             connection.stage = Stage::Open;
-            self.engines[connection.engine].send(Order::Open(endpoint.name));
+            self.lanes[connection.lane].send(Order::Open(endpoint.name));
             self.pools[endpoint.name.pool].queues.device().anchor_to(&connection.id);
             self.connections.set_deadline(key, None);
         }

@@ -33,7 +33,7 @@ pub(super) struct Dial {
 /// What a dial is waiting for.
 #[derive(Clone, Copy)]
 pub(super) enum DialStep {
-    Address,
+    Address { earlier_tries: usize },
     Route,
     Answer,
 }
@@ -57,7 +57,7 @@ pub(super) struct Endpoint {
 
 pub(super) struct Connection {
     pub(super) stage: Stage,
-    pub(super) engine: usize,
+    pub(super) lane: usize,
     /// A dial has none until its route is resolved.
     pub(super) endpoint: Option<Endpoint>,
     pub(super) id: Arc<CmId>,
@@ -77,14 +77,14 @@ impl Connections {
     pub(super) fn insert(
         &mut self,
         id: CmId,
-        engine: usize,
+        lane: usize,
         stage: Stage,
         deadline: Instant,
     ) -> ConnectionKey {
         self.by_id.insert(id.address(), self.table.vacant_key());
         let key = self.table.insert(Connection {
             stage,
-            engine,
+            lane,
             endpoint: None,
             id: Arc::new(id),
             last_receive_seen: false,

@@ -35,7 +35,7 @@ pub(super) struct PoolEntry {
     /// By QP number, with when that QP was made.
     pub(super) connections: FxHashMap<u32, (ConnectionKey, Moment)>,
     made: Moment,
-    engine: usize,
+    lane: usize,
     /// It takes no new links, and goes with its last one.
     retired: bool,
 }
@@ -47,27 +47,27 @@ impl PoolEntry {
 }
 
 impl Rdma {
-    /// The pool of `engine` on the device of `id`, made on first use.
-    pub(super) fn pool_for(&mut self, id: &Arc<CmId>, engine: usize) -> Result<PoolKey, Fault> {
+    /// The pool of `lane` on the device of `id`, made on first use.
+    pub(super) fn pool_for(&mut self, id: &Arc<CmId>, lane: usize) -> Result<PoolKey, Fault> {
         let device = self.device_for(id)?;
-        let fits = |pool: &PoolEntry| pool.engine == engine && pool.is_on(device.id());
+        let fits = |pool: &PoolEntry| pool.lane == lane && pool.is_on(device.id());
         if let Some((key, _)) = self.pools.iter().find(|(_, pool)| fits(pool) && !pool.retired) {
             return Ok(key);
         }
         let key = self.pools.vacant_key();
-        let pool = Pool::new(key, &device, engine, self.options.pool_bytes, &self.notifier)?;
-        watch(&self.engines[engine].epoll, pool.queues.fd())
+        let pool = Pool::new(key, &device, lane, self.options.pool_bytes, &self.notifier)?;
+        watch(&self.lanes[lane].epoll, pool.queues.fd())
             .map_err(|error| explain::cannot("watch a completion queue", error))?;
-        tracing::debug!(device = device.name(), engine, shape = ?pool.shape, "made an RDMA pool");
+        tracing::debug!(device = device.name(), lane, shape = ?pool.shape, "made an RDMA pool");
         self.pools.insert(PoolEntry {
             queues: pool.queues.clone(),
             budget: Arc::new(ReceiveBudget::new(pool.shape.receive_buffers as u32)),
             connections: FxHashMap::default(),
             made: Moment::now(),
-            engine,
+            lane,
             retired: false,
         });
-        self.engines[engine].send(Order::AddPool(pool));
+        self.lanes[lane].send(Order::AddPool(pool));
         Ok(key)
     }
 
@@ -199,7 +199,7 @@ impl Rdma {
         }
     }
 
-    /// The next link of that engine and device gets a new pool.
+    /// The next link of that lane and device gets a new pool.
     pub(super) fn retire_pool(&mut self, key: PoolKey, fault: &Fault, host: &mut dyn Host) {
         let Some(pool) = self.pools.get_mut(key).filter(|pool| !pool.retired) else { return };
         pool.retired = true;
@@ -219,9 +219,9 @@ impl Rdma {
         self.pools.retain(|key, pool| {
             let unused = pool.retired && pool.connections.is_empty();
             if unused {
-                unwatch(&self.engines[pool.engine].epoll, pool.queues.fd());
-                self.engines[pool.engine].send(Order::RemovePool(key));
-                self.engines.deliver(host);
+                unwatch(&self.lanes[pool.lane].epoll, pool.queues.fd());
+                self.lanes[pool.lane].send(Order::RemovePool(key));
+                self.lanes.deliver(host);
             }
             !unused
         });

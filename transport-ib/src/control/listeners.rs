@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -45,6 +45,30 @@ impl Listeners {
         Ok(address)
     }
 
+    /// The links that it accepted go on.
+    pub(super) fn remove(&mut self, address: SocketAddr) {
+        self.listeners.retain(|listener| listener.address != address);
+    }
+
+    /// Leaves out link-local addresses, whose scopes mean nothing on another host.
+    pub(super) fn advertised(&self, channel: &Arc<EventChannel>) -> Vec<SocketAddr> {
+        let is_shareable = |ip: IpAddr| {
+            !ip.is_loopback() && !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local())
+        };
+        let mut advertised = Vec::new();
+        for Listener { address, .. } in self.listeners.iter().filter(|it| it.id.is_some()) {
+            if address.ip().is_unspecified() {
+                let is_served =
+                    |ip: IpAddr| is_shareable(ip) && (address.is_ipv6() || ip.is_ipv4());
+                let served = channel.local_addresses(is_served).into_iter();
+                advertised.extend(served.map(|ip| SocketAddr::new(ip, address.port())));
+            } else if is_shareable(address.ip()) {
+                advertised.push(*address);
+            }
+        }
+        advertised
+    }
+
     /// The device of `id` is gone, or its address has moved to another.
     pub(super) fn on_unbound(&mut self, id: IdAddress, now: Instant) {
         for listener in &mut self.listeners {
@@ -75,6 +99,9 @@ impl Listeners {
 
 fn listen(channel: &Arc<EventChannel>, address: SocketAddr) -> io::Result<CmId> {
     let id = channel.create_id()?;
+    if address.is_ipv6() && address.ip().is_unspecified() {
+        id.serve_both_families()?;
+    }
     match id.bind(address) {
         // The kernel says this of a missing address, and also of a busy port if either side of the
         // conflict is a wildcard.

@@ -3,13 +3,14 @@
 mod connect;
 mod connections;
 mod devices;
-mod engines;
+mod lanes;
 mod listeners;
 mod shutdown;
 mod teardown;
 
 use std::{
     io,
+    net::SocketAddr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, mpsc},
     time::Instant,
@@ -23,7 +24,7 @@ use verbline_ib_sys::*;
 use self::{
     connections::Connections,
     devices::{DeviceEntry, PoolEntry},
-    engines::Engines,
+    lanes::Lanes,
     listeners::Listeners,
 };
 use crate::{
@@ -41,7 +42,7 @@ pub struct Rdma {
     options: Options,
     connections: Connections,
     listeners: Listeners,
-    engines: Engines,
+    lanes: Lanes,
     pools: Slab<PoolEntry>,
     devices: Vec<DeviceEntry>,
     /// librdmacm may still have a removed device open.
@@ -76,7 +77,7 @@ impl Rdma {
             options,
             connections: Connections::default(),
             listeners: Listeners::default(),
-            engines: Engines::default(),
+            lanes: Lanes::default(),
             pools: Slab::new(),
             devices: Vec::new(),
             device_was_removed: false,
@@ -161,7 +162,7 @@ impl Transport for Rdma {
     }
 
     fn add_lane(&mut self) -> Result<Box<dyn Lane>, Fault> {
-        let lane = self.engines.add(self.notifier.clone());
+        let lane = self.lanes.add(self.notifier.clone());
         Ok(Box::new(lane.map_err(|error| explain::cannot("make an RDMA lane", error))?))
     }
 
@@ -171,8 +172,19 @@ impl Transport for Rdma {
         self.listeners.add(&channel, address).map(Target::Socket)
     }
 
+    fn unlisten(&mut self, target: &Target) {
+        if let Ok(address) = address::socket_of(target) {
+            self.listeners.remove(address);
+        }
+    }
+
+    fn advertised(&mut self) -> Vec<SocketAddr> {
+        let channel = self.channel.as_ref().filter(|_| !fork::in_child());
+        channel.map(|channel| self.listeners.advertised(channel)).unwrap_or_default()
+    }
+
     fn dial(&mut self, target: &Target, hint: u32, ticket: Ticket, host: &mut dyn Host) {
-        match self.start_dial(target) {
+        match self.start_dial(target, ticket.tos()) {
             Ok((id, route)) => self.add_dial(id, route, hint, ticket),
             Err(fault) => host.failed(ticket, fault),
         }
@@ -189,7 +201,7 @@ impl Transport for Rdma {
         if let Some(channel) = &self.channel {
             self.listeners.rebind(channel, now);
         }
-        let next_rouse = self.engines.rouse_all_due(now, host);
+        let next_rouse = self.lanes.rouse_all_due(now, host);
         let due = [self.connections.next_deadline(), self.listeners.next_rebind(), next_rouse];
         if more { Some(now) } else { due.into_iter().flatten().min() }
     }

@@ -21,8 +21,8 @@ impl Host for Executor {
 
     fn failed(&mut self, _ticket: Ticket, _fault: Fault) {}
 
-    fn rouse(&mut self, engine: usize) {
-        self.lanes[engine].maintain(self.now, &mut Unheard);
+    fn rouse(&mut self, lane: usize) {
+        self.lanes[lane].maintain(self.now, &mut Unheard);
     }
 }
 
@@ -44,7 +44,7 @@ impl Drop for Rdma {
         for key in self.connections.matching(|c| matches!(c.stage, Stage::Dialling(_))) {
             self.destroy(key);
         }
-        let (Some(mut lanes), Some(start)) = (self.engines.take_orphans(), self.last_poll) else {
+        let (Some(mut lanes), Some(start)) = (self.lanes.take_orphans(), self.last_poll) else {
             return;
         };
         for lane in &mut lanes {

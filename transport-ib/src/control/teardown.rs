@@ -31,7 +31,7 @@ impl Rdma {
                 }
             }
             (_, Some(endpoint)) => {
-                self.engines[connection.engine].send(Order::Fail(endpoint.name, fault));
+                self.lanes[connection.lane].send(Order::Fail(endpoint.name, fault));
             }
         }
     }
@@ -39,14 +39,14 @@ impl Rdma {
     pub(super) fn on_draining(&mut self, key: ConnectionKey, now: Instant) {
         let connection = &mut self.connections[key];
         connection.stage = Stage::Draining;
-        self.engines[connection.engine].draining_links += 1;
+        self.lanes[connection.lane].draining_links += 1;
         self.connections.set_deadline(key, Some(now + DRAIN_TIME));
     }
 
     pub(super) fn on_released(&mut self, key: ConnectionKey, now: Instant) {
         let connection = &mut self.connections[key];
         if let Stage::Draining = std::mem::replace(&mut connection.stage, Stage::Flushing) {
-            self.engines[connection.engine].draining_links -= 1;
+            self.lanes[connection.lane].draining_links -= 1;
         }
         let stopped = connection.endpoint.as_ref().is_some_and(|end| end.qp.stop().is_ok());
         connection.id.disconnect();
@@ -69,20 +69,20 @@ impl Rdma {
             let Some(key) = self.connections.pop_expired(now) else { break };
             match &self.connections[key].stage {
                 Stage::Flushing => {
-                    self.engines[self.connections[key].engine].send(Order::Sweep);
+                    self.lanes[self.connections[key].lane].send(Order::Sweep);
                     flushed.push(key);
                 }
                 Stage::Dialling(dial) => self.fail(key, dial.timed_out(), host),
                 _ => self.fail(key, explain::lost("the peer did not answer in time"), host),
             }
         }
-        self.engines.deliver(host);
+        self.lanes.deliver(host);
         for key in flushed {
             let connection = &self.connections[key];
-            let (engine, name) = (connection.engine, connection.endpoint.as_ref().map(|e| e.name));
+            let (lane, name) = (connection.lane, connection.endpoint.as_ref().map(|e| e.name));
             self.destroy(key);
             if let Some(name) = name {
-                self.engines[engine].send(Order::Forget(name));
+                self.lanes[lane].send(Order::Forget(name));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What one engine's links on one device share.
+//! What one lane's links on one device share.
 //!
 //! Sends and receives complete on one CQ. An idle engine then polls a single queue, and a link's
 //! failure comes after the packets that it received. The CQ has an entry for every receive buffer
@@ -64,7 +64,7 @@ impl Pool {
     pub(crate) fn new(
         key: PoolKey,
         device: &Arc<Device>,
-        engine: usize,
+        lane: usize,
         bytes: Option<usize>,
         notifier: &Notifier,
     ) -> Result<Box<Self>, Fault> {
@@ -72,7 +72,7 @@ impl Pool {
         let bytes = bytes.unwrap_or(Shape::fair_bytes(lockable));
         let mut shape = Shape::within(bytes, device.attributes());
         loop {
-            let error = match Self::with_shape(key, device, engine, shape, notifier) {
+            let error = match Self::with_shape(key, device, lane, shape, notifier) {
                 Ok(pool) => return Ok(pool),
                 Err(error) => error,
             };
@@ -89,12 +89,12 @@ impl Pool {
     fn with_shape(
         key: PoolKey,
         device: &Arc<Device>,
-        engine: usize,
+        lane: usize,
         shape: Shape,
         notifier: &Notifier,
     ) -> io::Result<Box<Self>> {
         let queues =
-            Queues::new(device, engine, shape.bytes(), shape.receive_buffers, shape.completions())?;
+            Queues::new(device, lane, shape.bytes(), shape.receive_buffers, shape.completions())?;
         Ok(Box::new(Self {
             key,
             shape,

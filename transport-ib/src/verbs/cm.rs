@@ -3,7 +3,7 @@
 use std::{
     ffi::c_int,
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     os::fd::BorrowedFd,
     ptr::{self, NonNull},
     slice,
@@ -14,7 +14,7 @@ use socket2::SockAddr;
 use verbline_ib_sys::*;
 
 use super::{
-    ContextId, Owned, QueuePair, check,
+    ContextId, Owned, QueuePair, check, interfaces,
     queue_pair::{RETRIES, RNR_RETRIES},
     set_nonblocking,
 };
@@ -22,9 +22,10 @@ use crate::{fork, greeting::Greeting};
 
 /// The kernel's default maximum.
 const BACKLOG: c_int = 1024;
-/// Short, because the kernel may look at a late neighbour entry only when this expires. Both
-/// resolutions are repeated until the dial's own deadline.
-const ADDRESS_TIMEOUT_MS: c_int = 500;
+/// Short, because the kernel may look at a neighbour's quick answer only when the time is up, and
+/// only then says that the route has no RDMA device. Both resolutions are repeated until the
+/// dial's own deadline, the last of these again and again.
+const ADDRESS_TIMEOUTS_MS: [c_int; 4] = [4, 20, 100, 500];
 /// On InfiniBand this is a query to the subnet manager, which is slow while a large job starts.
 const ROUTE_TIMEOUT_MS: c_int = 2000;
 
@@ -109,6 +110,20 @@ impl EventChannel {
         }
     }
 
+    /// The addresses of this host that `wanted` picks and that lie on an RDMA device.
+    pub(crate) fn local_addresses(
+        self: &Arc<Self>,
+        wanted: impl Fn(IpAddr) -> bool,
+    ) -> Vec<IpAddr> {
+        let has_device = |ip| {
+            let id = self.create_id();
+            id.is_ok_and(|id| id.bind(SocketAddr::new(ip, 0)).is_ok() && id.context().is_some())
+        };
+        let mut addresses = interfaces::addresses(self.api).unwrap_or_default();
+        addresses.retain(|&ip| wanted(ip) && has_device(ip));
+        addresses
+    }
+
     /// Has librdmacm close the contexts of removed devices, which it does only while listing the
     /// devices. The kernel cannot finish removing a software device until then.
     pub(crate) fn close_removed_devices(&self) {
@@ -172,6 +187,25 @@ impl CmId {
         socket_address(unsafe { &self.fields().route.addr.__bindgen_anon_2.dst_storage })
     }
 
+    /// Call before resolving the route. The accepting end takes its path from the request.
+    pub(crate) fn set_tos(&self, tos: u8) -> io::Result<()> {
+        self.set_option(RDMA_OPTION_ID_TOS, tos)
+    }
+
+    /// Has the IPv6 wildcard take IPv4 too, whatever `net.ipv6.bindv6only` says.
+    pub(crate) fn serve_both_families(&self) -> io::Result<()> {
+        self.set_option::<c_int>(RDMA_OPTION_ID_AFONLY, 0)
+    }
+
+    fn set_option<T>(&self, name: u32, mut value: T) -> io::Result<()> {
+        let (level, name, value) =
+            (RDMA_OPTION_ID as c_int, name as c_int, (&raw mut value).cast());
+        // SAFETY: the id is live, and the call copies no more than the value.
+        check(unsafe {
+            (self.api().rdma_set_option)(self.raw.as_ptr(), level, name, value, size_of::<T>())
+        })
+    }
+
     pub(crate) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let address = SockAddr::from(address);
         // SAFETY: the id is live, and the address is only read.
@@ -187,13 +221,13 @@ impl CmId {
         &self,
         source: Option<SocketAddr>,
         target: SocketAddr,
+        earlier_tries: usize,
     ) -> io::Result<()> {
+        let timeout = ADDRESS_TIMEOUTS_MS[earlier_tries.min(ADDRESS_TIMEOUTS_MS.len() - 1)];
         let (source, target) = (source.map(SockAddr::from), SockAddr::from(target));
         let (from, to) = (source.as_ref().map_or(ptr::null_mut(), c_address), c_address(&target));
         // SAFETY: the id is live, and the addresses are only read.
-        check(unsafe {
-            (self.api().rdma_resolve_addr)(self.raw.as_ptr(), from, to, ADDRESS_TIMEOUT_MS)
-        })
+        check(unsafe { (self.api().rdma_resolve_addr)(self.raw.as_ptr(), from, to, timeout) })
     }
 
     pub(crate) fn resolve_route(&self) -> io::Result<()> {

@@ -6,6 +6,7 @@
 mod async_events;
 mod cm;
 mod device;
+mod interfaces;
 mod memory;
 mod moment;
 mod queue_pair;
@@ -18,7 +19,7 @@ pub(crate) use cm::{CmEvent, CmId, EventChannel, IdAddress};
 pub(crate) use device::{ContextId, Device};
 pub(crate) use memory::{Registered, memlock_limit, registered_bytes};
 pub(crate) use moment::Moment;
-pub(crate) use queue_pair::{MAX_INLINE, QueuePair, SEND_DEPTH};
+pub(crate) use queue_pair::{MAX_INLINE, Path, QueuePair, SEND_DEPTH};
 pub(crate) use queues::Queues;
 
 use crate::fork;

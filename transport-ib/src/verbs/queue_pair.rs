@@ -26,6 +26,13 @@ pub(super) const RNR_RETRIES: u8 = 7;
 /// The code for 0.64 ms.
 const RNR_TIMER: u8 = 12;
 
+/// What a QP's path turned out to have.
+#[derive(Clone, Copy)]
+pub(crate) struct Path {
+    pub(crate) mtu: ibv_mtu,
+    pub(crate) service_level: u8,
+}
+
 pub(crate) struct QueuePair {
     raw: Owned<ibv_qp>,
     queues: Arc<Queues>,
@@ -79,13 +86,14 @@ impl QueuePair {
         self.max_inline
     }
 
-    /// Takes a new QP to ready-to-send on the path of `id`, and returns the path's MTU.
-    pub(crate) fn start(&self, id: &CmId, max_mtu: ibv_mtu) -> io::Result<ibv_mtu> {
-        let mut mtu = max_mtu;
+    /// Takes a new QP to ready-to-send on the path of `id`.
+    pub(crate) fn start(&self, id: &CmId, max_mtu: ibv_mtu) -> io::Result<Path> {
+        let (mut mtu, mut service_level) = (max_mtu, 0);
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mask) = id.qp_attributes(state)?;
             if state == IBV_QPS_RTR {
                 mtu = mtu.min(attributes.path_mtu);
+                service_level = attributes.ah_attr.sl;
             }
             // The mask picks those that belong to this step.
             attributes.qp_access_flags = 0;
@@ -98,7 +106,7 @@ impl QueuePair {
             attributes.rnr_retry = RNR_RETRIES;
             self.modify(attributes, mask)?;
         }
-        Ok(mtu)
+        Ok(Path { mtu, service_level })
     }
 
     /// Moves the QP to the error state, which flushes its sends.

@@ -16,10 +16,10 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    /// The interrupts of different engines go to different completion vectors.
+    /// The interrupts of different lanes go to different completion vectors.
     pub(crate) fn new(
         device: &Arc<Device>,
-        engine: usize,
+        lane: usize,
         bytes: usize,
         receives: usize,
         completions: usize,
@@ -35,7 +35,7 @@ impl Queues {
         let queues = unsafe {
             let channel = (api.ibv_create_comp_channel)(context);
             let channel = Owned::new(channel, api.ibv_destroy_comp_channel)?;
-            let vector = engine as c_int % (*context).num_comp_vectors.max(1);
+            let vector = lane as c_int % (*context).num_comp_vectors.max(1);
             let entries = completions as c_int;
             let cq =
                 (api.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), vector);

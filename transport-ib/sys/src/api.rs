@@ -8,7 +8,8 @@ use crate::types::*;
 
 macro_rules! declare_api {
     ($(pub fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $output:ty)?;)*) => {
-        /// The exported functions of libibverbs and librdmacm that verbline calls.
+        /// The exported functions of libibverbs and librdmacm that verbline calls, and the two
+        /// of the C library beneath them that list the host's addresses.
         ///
         /// [`Api::load`] fills it from the system's libraries. A test may fill it with its own.
         #[derive(Clone, Copy, Debug)]

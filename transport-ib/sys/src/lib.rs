@@ -8,6 +8,7 @@ mod api;
 
 #[allow(missing_docs, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod types {
+    pub use libc::ifaddrs;
     use libc::{pthread_cond_t, pthread_mutex_t};
 
     include!("generated/types.rs");

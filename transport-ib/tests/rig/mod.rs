@@ -81,7 +81,7 @@ impl Host for Engine {
         self.failed_dials.push(fault);
     }
 
-    fn rouse(&mut self, _engine: usize) {
+    fn rouse(&mut self, _lane: usize) {
         self.lane.maintain(Instant::now(), &mut self.log);
     }
 }

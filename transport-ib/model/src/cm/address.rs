@@ -46,7 +46,7 @@ pub(crate) unsafe fn read_address(address: *const sockaddr) -> Outcome<Option<So
     }
 }
 
-pub(super) fn storage_of(address: Option<SocketAddr>) -> sockaddr_storage {
+pub(crate) fn storage_of(address: Option<SocketAddr>) -> sockaddr_storage {
     let mut any = rdma_addr__bindgen_ty_1::default();
     match address {
         Some(SocketAddr::V4(v4)) => {
@@ -105,9 +105,20 @@ impl World {
         self.processes[self.ids[key].process].host
     }
 
-    /// The addresses of the devices that are present in the id's host.
     fn local_addresses(&self, key: IdKey) -> impl Iterator<Item = (IpAddr, DeviceKey)> {
-        let devices = self.hosts[self.host_of(key)].devices.iter();
+        self.addresses_of(self.host_of(key))
+    }
+
+    /// Each address of a process's host, and whether its interface has a carrier.
+    pub fn interfaces(&self, process: ProcessKey) -> Vec<(IpAddr, bool)> {
+        let host = self.processes[process].host;
+        let plain = self.hosts[host].plain_addresses.iter().map(|&ip| (ip, true));
+        plain.chain(self.addresses_of(host).map(|(ip, it)| (ip, self.is_active(it)))).collect()
+    }
+
+    /// The addresses of the devices that are present in a host.
+    fn addresses_of(&self, host: HostKey) -> impl Iterator<Item = (IpAddr, DeviceKey)> {
+        let devices = self.hosts[host].devices.iter();
         let present = devices.filter(|&&device| self.devices[device].present);
         present
             .flat_map(|&device| self.devices[device].addresses.iter().map(move |&ip| (ip, device)))
@@ -244,6 +255,7 @@ impl World {
         self.attempt_in(key, Verb::ResolveRoute, &[State::AddressResolved])?;
         require(timeout_ms > 0, "a route query needs a timeout")?;
         self.counters.route_queries += 1;
+        self.ids[key].service_level = (self.config.service_level_of)(self.ids[key].tos);
         self.start_resolution(key, State::ResolvingRoute, timeout_ms);
         Ok(())
     }
@@ -284,6 +296,7 @@ impl World {
             dgid: gid_of(id.peer_device),
             slid: lid_of(device).to_be(),
             dlid: lid_of(id.peer_device).to_be(),
+            sl: id.service_level,
             reversible: 1,
             pkey: DEFAULT_PKEY,
             mtu: IBV_MTU_4096 as u8,

@@ -88,7 +88,9 @@ impl World {
         let id = &mut self.ids[key];
         id.ours = offer;
         let (source, target) = id.local.zip(id.remote).expect("the route is resolved");
-        self.ask(key, State::RequestSent, Kind::Request { source, target, offer, data });
+        let request =
+            Kind::Request { source, target, service_level: id.service_level, offer, data };
+        self.ask(key, State::RequestSent, request);
         Ok(())
     }
 
@@ -175,7 +177,7 @@ impl World {
             _ => &[],
         };
         self.attempt_in(key, Verb::InitQpAttr, states)?;
-        let Id { state, ours, theirs, peer_device, ack_timeout, .. } = self.ids[key];
+        let Id { state, ours, theirs, peer_device, ack_timeout, service_level, .. } = self.ids[key];
         let mut filled = ibv_qp_attr { qp_state: attr.qp_state, ..Default::default() };
         let mask = match attr.qp_state {
             IBV_QPS_INIT => {
@@ -190,6 +192,7 @@ impl World {
             }
             IBV_QPS_RTR => {
                 (filled.ah_attr.dlid, filled.ah_attr.port_num) = (lid_of(peer_device), PORT);
+                filled.ah_attr.sl = service_level;
                 (filled.path_mtu, filled.dest_qp_num) = (IBV_MTU_4096, theirs.qp_num);
                 (filled.rq_psn, filled.max_dest_rd_atomic) = (ours.psn, ours.responder_resources);
                 TO_RTR

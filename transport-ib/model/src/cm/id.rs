@@ -64,6 +64,8 @@ pub(crate) struct Id {
     pub(super) ours: Offer,
     pub(super) theirs: Offer,
     pub(super) ack_timeout: Option<u8>,
+    pub(super) tos: u8,
+    pub(super) service_level: u8,
     pub(super) qp: Option<QpKey>,
     pub(super) timer: Option<Timer>,
     /// The message that awaits an answer, and how often it may still be repeated.
@@ -105,6 +107,8 @@ impl World {
             ours: Offer { psn, ..Offer::default() },
             theirs: Offer::default(),
             ack_timeout: None,
+            tos: 0,
+            service_level: 0,
             qp: None,
             timer: None,
             unanswered: None,
@@ -189,10 +193,10 @@ impl World {
         };
         require(value.len() == size, "an option's value has the wrong size")?;
         match name {
+            RDMA_OPTION_ID_TOS => id.tos = value[0],
             RDMA_OPTION_ID_ACK_TIMEOUT => id.ack_timeout = Some(value[0]),
             RDMA_OPTION_ID_REUSEADDR => id.reuses_address = set,
-            RDMA_OPTION_ID_AFONLY => id.only_ipv6 = set,
-            _ => {}
+            _ => id.only_ipv6 = set,
         }
         Ok(())
     }

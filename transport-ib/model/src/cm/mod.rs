@@ -6,7 +6,7 @@ mod event;
 mod id;
 mod protocol;
 
-pub(crate) use address::read_address;
+pub(crate) use address::{read_address, storage_of};
 pub(crate) use event::{Channel, HeldEvent};
 pub(crate) use id::Id;
 pub(crate) use protocol::Message;

@@ -32,10 +32,22 @@ pub(super) struct Offer {
 
 #[derive(Clone)]
 pub(super) enum Kind {
-    Request { source: SocketAddr, target: SocketAddr, offer: Offer, data: Vec<u8> },
-    Reply { offer: Offer, data: Vec<u8> },
+    Request {
+        source: SocketAddr,
+        target: SocketAddr,
+        service_level: u8,
+        offer: Offer,
+        data: Vec<u8>,
+    },
+    Reply {
+        offer: Offer,
+        data: Vec<u8>,
+    },
     Ready,
-    Reject { reason: i32, data: Vec<u8> },
+    Reject {
+        reason: i32,
+        data: Vec<u8>,
+    },
     Disconnect,
     Disconnected,
 }
@@ -173,7 +185,9 @@ impl World {
     }
 
     fn request_connection(&mut self, message: Message) {
-        let Kind::Request { source, target, offer, ref data } = message.kind else { return };
+        let Kind::Request { source, target, service_level, offer, ref data } = message.kind else {
+            return;
+        };
         let device = message.to_device;
         let Some(listener) = self.listener_for(device, target) else {
             return self.send_message(message.answer(Kind::reject(REJECTED_FOR_NO_LISTENER)));
@@ -192,6 +206,7 @@ impl World {
         (id.state, id.muted) = (State::RequestReceived, true);
         (id.local, id.remote) = (Some(target), Some(source));
         (id.peer_device, id.peer) = (message.from_device, Some(message.from));
+        id.service_level = service_level;
         id.ours.retry_count = offer.retry_count;
         id.hear(offer);
         self.record_path(key, device);

@@ -3,6 +3,7 @@
 //! Each has the safety conditions of the library function that it stands for.
 
 mod cm;
+mod interfaces;
 mod pool;
 mod verbs;
 

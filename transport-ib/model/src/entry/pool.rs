@@ -1,16 +1,16 @@
 //! A fixed pool of function tables, one for each live process.
 //!
-//! Two of the library's functions take no object, so only their address can say who is calling.
-//! Each table has its own copy of those two.
+//! Three of the functions take no object, so only their address can say who is calling.
+//! Each table has its own copy of those three.
 
 use std::{
     ffi::c_int,
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use verbline_ib_sys::{Api, ibv_context, rdma_event_channel};
+use verbline_ib_sys::{Api, ibv_context, ifaddrs, rdma_event_channel};
 
-use super::{Returned, cm::*, verbs::*};
+use super::{Returned, cm::*, interfaces::*, verbs::*};
 use crate::handle::Origin;
 
 const SIDE: usize = 32;
@@ -37,6 +37,7 @@ fn holder(slot: usize) -> Returned<Origin> {
 struct Roots {
     channel: unsafe extern "C" fn() -> *mut rdma_event_channel,
     devices: unsafe extern "C" fn(*mut c_int) -> *mut *mut ibv_context,
+    interfaces: unsafe extern "C" fn(*mut *mut ifaddrs) -> c_int,
 }
 
 extern "C" fn channel_of<const ROW: usize, const COLUMN: usize>() -> *mut rdma_event_channel {
@@ -48,6 +49,13 @@ unsafe extern "C" fn devices_of<const ROW: usize, const COLUMN: usize>(
 ) -> *mut *mut ibv_context {
     // SAFETY: the caller keeps the contract of `rdma_get_devices`.
     unsafe { get_devices(holder(ROW * SIDE + COLUMN), count) }
+}
+
+unsafe extern "C" fn interfaces_of<const ROW: usize, const COLUMN: usize>(
+    out: *mut *mut ifaddrs,
+) -> c_int {
+    // SAFETY: the caller keeps the contract of `getifaddrs`.
+    unsafe { list_interfaces(holder(ROW * SIDE + COLUMN), out) }
 }
 
 /// An array of `$item`, with `$index` a constant from 0 to `SIDE - 1`.
@@ -62,7 +70,11 @@ macro_rules! side {
 }
 
 const fn row<const ROW: usize>() -> [Roots; SIDE] {
-    side!(|COLUMN| Roots { channel: channel_of::<ROW, COLUMN>, devices: devices_of::<ROW, COLUMN> })
+    side!(|COLUMN| Roots {
+        channel: channel_of::<ROW, COLUMN>,
+        devices: devices_of::<ROW, COLUMN>,
+        interfaces: interfaces_of::<ROW, COLUMN>
+    })
 }
 
 static ROOTS: [[Roots; SIDE]; SIDE] = side!(|ROW| row::<ROW>());
@@ -85,6 +97,8 @@ impl Lease {
         TABLES[self.0].get_or_init(|| Api {
             rdma_create_event_channel: roots.channel,
             rdma_get_devices: roots.devices,
+            getifaddrs: roots.interfaces,
+            freeifaddrs,
             ibv_ack_async_event,
             ibv_ack_cq_events,
             ibv_alloc_pd,

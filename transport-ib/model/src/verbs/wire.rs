@@ -50,6 +50,15 @@ pub(super) enum Body {
     Answer(Answer),
 }
 
+impl Body {
+    fn payload(&self) -> &[u8] {
+        match self {
+            Self::Request(Fragment { data, .. }) | Self::Answer(Answer::ReadData(data)) => data,
+            Self::Answer(_) => &[],
+        }
+    }
+}
+
 pub(crate) struct Packet {
     device: DeviceKey,
     qp_num: u32,
@@ -76,7 +85,8 @@ impl World {
         self.counters.packets += 1;
         let super::Qp { device: from, attributes, last_arrival, .. } = self.qps[key];
         let device = device_of(attributes.peer_lid);
-        if self.loses(from, device, self.network.loss) {
+        let fits = body.payload().len() <= self.network.longest_payload;
+        if self.loses(from, device, if fits { self.network.loss } else { 1.0 }) {
             return;
         }
         let now = self.agenda.now;

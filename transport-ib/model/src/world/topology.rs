@@ -13,6 +13,8 @@ const MAX_LID: usize = 0xbfff;
 #[derive(Default)]
 pub(crate) struct Host {
     pub devices: Vec<DeviceKey>,
+    /// Those of its interfaces that have no RDMA device.
+    pub plain_addresses: Vec<IpAddr>,
     pub powered_off: bool,
     /// The ids that hold each rdma_cm port.
     pub ports: BTreeMap<u16, Vec<IdKey>>,

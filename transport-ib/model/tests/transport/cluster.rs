@@ -35,6 +35,7 @@ pub struct Link {
     pub sent: usize,
     pub received: usize,
     pub closed: Option<Fault>,
+    pub info: Option<LinkInfo>,
     refused: bool,
 }
 
@@ -57,8 +58,9 @@ impl Log {
 }
 
 impl Events for Log {
-    fn opened(&mut self, link: LinkId, ticket: Ticket, _info: LinkInfo) {
-        assert!(self.links.insert(link, Link::default()).is_none(), "an id in use");
+    fn opened(&mut self, link: LinkId, ticket: Ticket, info: LinkInfo) {
+        let record = Link { info: Some(info), ..Link::default() };
+        assert!(self.links.insert(link, record).is_none(), "an id in use");
         self.dials.remove(&ticket.deadline());
         self.newest = link;
     }
@@ -94,7 +96,7 @@ impl Host for Engine {
         self.log.failed_dials.push(fault);
     }
 
-    fn rouse(&mut self, _engine: usize) {
+    fn rouse(&mut self, _lane: usize) {
         self.lane.maintain(self.now, &mut self.log);
     }
 }
@@ -107,6 +109,8 @@ pub struct Node {
     pub process: Process,
     /// As under SIGSTOP: the adapter goes on, and the node does not.
     pub stopped: bool,
+    /// What its dials ask for.
+    pub tos: u8,
     due: Option<Instant>,
     /// The test has given it work.
     prodded: bool,
@@ -191,7 +195,7 @@ impl Cluster {
             transport.listen(&Target::Socket(address)).unwrap();
             let engine = Engine { lane, log: Log::default(), now: fabric.now() };
             let (stopped, due, prodded) = (false, None, true);
-            Node { engine, transport, address, host, process, stopped, due, prodded }
+            Node { engine, transport, address, host, process, stopped, tos: 0, due, prodded }
         };
         Self { nodes: (0..nodes).map(node).collect(), fabric }
     }
@@ -199,11 +203,11 @@ impl Cluster {
     pub fn dial(&mut self, from: usize, to: usize) {
         let mut deadline = self.fabric.now() + DIAL_TIME;
         let target = Target::Socket(self.nodes[to].address);
-        let Node { engine, transport, .. } = &mut self.nodes[from];
+        let Node { engine, transport, tos, .. } = &mut self.nodes[from];
         while !engine.log.dials.insert(deadline) {
             deadline -= Duration::from_nanos(1);
         }
-        transport.dial(&target, 0, Ticket::detached(0, deadline), engine);
+        transport.dial(&target, 0, Ticket::detached(0, deadline).with_tos(*tos), engine);
     }
 
     /// Returns the new link's id at both ends.

@@ -243,3 +243,51 @@ fn a_late_event_does_not_fail_the_next_qp_with_that_number() {
     let links = cluster.nodes[1].log().links.values();
     assert_eq!(links.filter(|link| link.closed.is_none()).count(), LINKS);
 }
+
+#[test]
+fn both_ends_report_the_service_level_that_the_dial_obtained() {
+    let mut cluster = cluster(2);
+    for (tos, service_level) in [(0xa0, 5), (0, 0)] {
+        cluster.nodes[0].tos = tos;
+        let (out, into) = cluster.connect(0, 1);
+        for link in [cluster.nodes[0].link(out), cluster.nodes[1].link(into)] {
+            assert_eq!(link.info.as_ref().unwrap().service_level, Some(service_level));
+        }
+    }
+}
+
+#[test]
+fn a_path_that_drops_long_packets_connects_and_then_fails() {
+    let mut cluster = cluster(2);
+    cluster.fabric.set_network(Network { longest_payload: 1500, ..Network::default() });
+    let (out, _) = cluster.connect(0, 1);
+    cluster.nodes[0].send(out, 30);
+    cluster.run_until(|nodes| nodes[0].link(out).closed.is_some());
+}
+
+#[test]
+fn a_wildcard_is_advertised_as_the_addresses_of_working_devices() {
+    let mut cluster = cluster(1);
+    let node = &mut cluster.nodes[0];
+    node.host.add_plain_address([192, 0, 2, 1].into());
+    node.host.add_device([10, 1, 0, 1].into()).port_down();
+    node.host.add_device("fd00::1".parse().unwrap()).add_address("fe80::1".parse().unwrap());
+    for wildcard in ["0.0.0.0:1", "[::]:2"] {
+        node.transport.listen(&Target::Socket(wildcard.parse().unwrap())).unwrap();
+    }
+    let advertised: Vec<_> = node.transport.advertised().iter().map(|it| it.to_string()).collect();
+    assert_eq!(advertised, ["10.0.0.1:7400", "10.0.0.1:1", "10.0.0.1:2", "[fd00::1]:2"]);
+}
+
+#[test]
+fn an_ended_listener_refuses_dials_and_its_links_go_on() {
+    let mut cluster = cluster(2);
+    let (out, into) = cluster.connect(0, 1);
+    let server = &mut cluster.nodes[1];
+    server.transport.unlisten(&Target::Socket(server.address));
+    assert_eq!(server.transport.advertised(), []);
+    cluster.dial(0, 1);
+    cluster.nodes[0].send(out, 1);
+    cluster.run_until(|it| it[1].link(into).received == 1 && it[0].log().dials.is_empty());
+    assert_eq!(cluster.nodes[0].log().failed_dials[0].kind, FaultKind::NoListener);
+}

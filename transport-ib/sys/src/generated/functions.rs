@@ -33,6 +33,8 @@
 // SOFTWARE.
 
 declare_api! {
+    pub fn getifaddrs(__ifap: *mut *mut ifaddrs) -> libc::c_int;
+    pub fn freeifaddrs(__ifa: *mut ifaddrs);
     pub fn ibv_wc_status_str(status: ibv_wc_status) -> *const libc::c_char;
     pub fn ibv_get_async_event(
         context: *mut ibv_context,

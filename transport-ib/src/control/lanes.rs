@@ -19,17 +19,17 @@ use crate::{
 /// How often a lane with draining links is roused. Its engine may have no reason to poll it.
 const DRAIN_POLL: Duration = Duration::from_millis(2);
 
-pub(super) struct Engine {
+pub(super) struct LaneEntry {
     orders: mpsc::Sender<Order>,
     has_mail: bool,
-    /// What the engine sleeps on.
+    /// What its engine sleeps on.
     pub(super) epoll: Arc<OwnedFd>,
     pub(super) draining_links: usize,
     /// Yields the lane once its engine has dropped it.
     orphan: mpsc::Receiver<RdmaLane>,
 }
 
-impl Engine {
+impl LaneEntry {
     /// The lane obeys by the end of the current poll.
     pub(super) fn send(&mut self, order: Order) {
         self.has_mail = self.orders.send(order).is_ok();
@@ -37,21 +37,21 @@ impl Engine {
 }
 
 #[derive(Default)]
-pub(super) struct Engines(Vec<Engine>);
+pub(super) struct Lanes(Vec<LaneEntry>);
 
-impl Engines {
+impl Lanes {
     pub(super) fn add(&mut self, notifier: Notifier) -> io::Result<RdmaLane> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let ((orders, inbox), (heir, orphan)) = (mpsc::channel(), mpsc::channel());
         let lane = RdmaLane::new(inbox, epoll.clone(), notifier, Some(heir));
-        self.0.push(Engine { orders, has_mail: false, epoll, draining_links: 0, orphan });
+        self.0.push(LaneEntry { orders, has_mail: false, epoll, draining_links: 0, orphan });
         Ok(lane)
     }
 
     /// Has every order obeyed before it returns.
     pub(super) fn deliver(&mut self, host: &mut dyn Host) {
-        for (index, engine) in self.0.iter_mut().enumerate() {
-            if std::mem::take(&mut engine.has_mail) {
+        for (index, lane) in self.0.iter_mut().enumerate() {
+            if std::mem::take(&mut lane.has_mail) {
                 host.rouse(index);
             }
         }
@@ -60,30 +60,30 @@ impl Engines {
     /// Rouses the lanes that have orders or draining links, and returns when to do so again.
     pub(super) fn rouse_all_due(&mut self, now: Instant, host: &mut dyn Host) -> Option<Instant> {
         let mut next = None;
-        for engine in self.0.iter_mut().filter(|engine| engine.draining_links > 0) {
-            engine.has_mail = true;
+        for lane in self.0.iter_mut().filter(|lane| lane.draining_links > 0) {
+            lane.has_mail = true;
             next = Some(now + DRAIN_POLL);
         }
         self.deliver(host);
         next
     }
 
-    /// The lanes in the order of their engines, if all have been dropped.
+    /// The lanes in their order, if all have been dropped.
     pub(super) fn take_orphans(&mut self) -> Option<Vec<RdmaLane>> {
-        self.0.iter().map(|engine| engine.orphan.try_recv().ok()).collect()
+        self.0.iter().map(|lane| lane.orphan.try_recv().ok()).collect()
     }
 }
 
-impl Index<usize> for Engines {
-    type Output = Engine;
+impl Index<usize> for Lanes {
+    type Output = LaneEntry;
 
-    fn index(&self, engine: usize) -> &Engine {
-        &self.0[engine]
+    fn index(&self, lane: usize) -> &LaneEntry {
+        &self.0[lane]
     }
 }
 
-impl IndexMut<usize> for Engines {
-    fn index_mut(&mut self, engine: usize) -> &mut Engine {
-        &mut self.0[engine]
+impl IndexMut<usize> for Lanes {
+    fn index_mut(&mut self, lane: usize) -> &mut LaneEntry {
+        &mut self.0[lane]
     }
 }
