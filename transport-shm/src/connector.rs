@@ -12,7 +12,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::{
     event::{Timespec, epoll},
     io::Errno,
-    net::{self, AddressFamily, SocketFlags, SocketType},
+    net::{self, AddressFamily, Shutdown, SocketFlags, SocketType},
     process::geteuid,
 };
 use verbline_core::transport::{Fault, FaultKind, Host, Lane, Target, Ticket, Transport};
@@ -35,7 +35,7 @@ const REST: Duration = Duration::from_millis(100);
 /// The transport behind `shm://`.
 pub struct SharedMemory {
     lanes: Vec<LaneHandle>,
-    listeners: Vec<OwnedFd>,
+    listeners: Vec<(Target, OwnedFd)>,
     /// When to watch the listeners again, if they are resting.
     rest_until: Option<Instant>,
     pending: BTreeMap<RawFd, Pending>,
@@ -89,7 +89,7 @@ impl SharedMemory {
         match offer {
             Ok((writer, bell)) => {
                 let (engine, link) =
-                    (ticket.lane(), Link::new(Socket(socket), reader, writer, bell));
+                    (ticket.lane(), Link::new(Socket::new(socket), reader, writer, bell));
                 _ = self.lanes[engine].arrivals.send(NewLink { link, ticket, peer });
                 host.rouse(engine);
             }
@@ -104,18 +104,20 @@ impl SharedMemory {
     }
 
     fn accept(&mut self, listener: usize, now: Instant, host: &mut dyn Host) {
-        match net::accept_with(&self.listeners[listener], FLAGS) {
+        match net::acceptfrom_with(&self.listeners[listener].1, FLAGS) {
             // Another user's client has made the same check, and reports it.
-            Ok(socket) => {
+            Ok((socket, dialler)) => {
                 if let Ok(peer) = identify(&socket)
-                    && let Some(ticket) = host.admit(0)
+                    && let Some(ticket) = host.admit(dialler.and_then(names::hint).unwrap_or(0))
                 {
                     self.make_offer(socket, peer, ticket, host);
                 }
             }
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
             Err(_) => {
-                self.listeners.iter().for_each(|socket| _ = epoll::delete(&self.sockets, socket));
+                self.listeners
+                    .iter()
+                    .for_each(|(_, socket)| _ = epoll::delete(&self.sockets, socket));
                 self.rest_until = Some(now + REST);
             }
         }
@@ -144,14 +146,22 @@ impl Transport for SharedMemory {
                 }
             }
             self.watch(&socket)?;
-            self.listeners.push(socket);
+            self.listeners.push((target.clone(), socket));
             return Ok(target);
         }
         Err(Fault::new(FaultKind::Resources, "the address is in use by another node on this host"))
     }
 
-    fn dial(&mut self, target: &Target, _: u32, ticket: Ticket, host: &mut dyn Host) {
-        match connect(target).and_then(|socket| Ok((identify(&socket)?, socket))) {
+    fn unlisten(&mut self, target: &Target) {
+        for (_, socket) in self.listeners.extract_if(.., |(bound, _)| bound == target) {
+            // A forked child may hold the socket too, so closing it would do neither.
+            _ = epoll::delete(&self.sockets, &socket);
+            _ = net::shutdown(&socket, Shutdown::Both);
+        }
+    }
+
+    fn dial(&mut self, target: &Target, hint: u32, ticket: Ticket, host: &mut dyn Host) {
+        match connect(target, hint).and_then(|socket| Ok((identify(&socket)?, socket))) {
             Ok((peer, socket)) => self.make_offer(socket, peer, ticket, host),
             Err(fault) => host.failed(ticket, fault),
         }
@@ -159,13 +169,13 @@ impl Transport for SharedMemory {
 
     fn poll(&mut self, now: Instant, host: &mut dyn Host) -> Option<Instant> {
         if self.rest_until.take_if(|until| *until <= now).is_some() {
-            self.listeners.iter().for_each(|socket| _ = self.watch(socket));
+            self.listeners.iter().for_each(|(_, socket)| _ = self.watch(socket));
         }
         let mut ready = [MaybeUninit::uninit(); SOCKETS_PER_POLL];
         let ready = epoll::wait(&self.sockets, &mut ready, Some(&Timespec::default()));
         for event in ready.map_or(&[][..], |(ready, _)| ready) {
             let fd = event.data.u64() as RawFd;
-            match self.listeners.iter().position(|listener| listener.as_raw_fd() == fd) {
+            match self.listeners.iter().position(|(_, listener)| listener.as_raw_fd() == fd) {
                 Some(listener) => self.accept(listener, now, host),
                 None => self.take_offer(fd, host),
             }
@@ -189,8 +199,9 @@ fn new_socket() -> Result<OwnedFd, Fault> {
         .map_err(failed("make a Unix socket"))
 }
 
-fn connect(target: &Target) -> Result<OwnedFd, Fault> {
+fn connect(target: &Target, hint: u32) -> Result<OwnedFd, Fault> {
     let socket = new_socket()?;
+    net::bind(&socket, &names::dialler(hint)).map_err(failed("name a Unix socket"))?;
     for target in names::to_dial(target)? {
         match net::connect(&socket, &names::socket_address(&target)?) {
             Err(Errno::CONNREFUSED) => {}

@@ -6,7 +6,7 @@
 
 use std::{
     mem,
-    os::fd::BorrowedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     sync::atomic::Ordering::{Acquire, Relaxed},
     time::Instant,
 };
@@ -14,7 +14,7 @@ use std::{
 use crossbeam_channel::Receiver;
 use slab::Slab;
 use verbline_core::transport::{
-    Close, Doorbell, Events, Fault, FaultKind, Lane, LinkId, LinkInfo, Ticket,
+    Close, Doorbell, Events, Fault, FaultKind, Lane, LinkId, LinkInfo, Reach, Ticket,
 };
 
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
 /// About 32 small messages: enough to spread the cost of a transfer between cores, and few enough
 /// that both ends work at once.
 const BURST: usize = 1600;
+/// Packets taken from one link in one poll, unless the lane is courteous.
+const BATCH: usize = 8;
 /// This many links stay hot while the engine is awake, however idle. Each adds 1 ns to a poll.
 const ALWAYS_HOT: usize = 4;
 /// A link cools after this many visits, summed over the hot links, without traffic: some 100 us.
@@ -42,6 +44,7 @@ pub(crate) struct ShmLane {
     links: Slab<Link>,
     hot: Vec<LinkId>,
     visits: usize,
+    batch: usize,
     bell: Bell,
     sockets: Sockets,
     arrivals: Receiver<NewLink>,
@@ -50,7 +53,15 @@ pub(crate) struct ShmLane {
 impl ShmLane {
     pub(crate) fn new(bell: Bell, arrivals: Receiver<NewLink>) -> Result<Self, Fault> {
         let sockets = Sockets::new()?;
-        Ok(Self { links: Slab::new(), hot: Vec::new(), visits: 0, bell, sockets, arrivals })
+        Ok(Self {
+            links: Slab::new(),
+            hot: Vec::new(),
+            visits: 0,
+            batch: BATCH,
+            bell,
+            sockets,
+            arrivals,
+        })
     }
 
     /// Warms the links whose peers have woken them or gone.
@@ -60,7 +71,7 @@ impl ShmLane {
         self.bell.word(0).swap(0, Acquire);
         let more = self.sockets.visit_readable(|id| {
             let link = &mut self.links[id as usize];
-            if !link.socket.take_byte() {
+            if !link.socket.take_message() {
                 self.sockets.unwatch(&link.socket);
                 let fault =
                     Fault::new(FaultKind::Lost, "the peer's process died or dropped the link");
@@ -88,7 +99,8 @@ impl ShmLane {
         link.ending = self.sockets.watch(&link.socket, id).err().map(Box::new);
         entry.insert(link).warm(id, &mut self.hot);
         let path = "shared memory".into();
-        let info = LinkInfo::new(peer, path, MAX_PACKET, BURST);
+        let info =
+            LinkInfo { reach: Reach::Mapping, ..LinkInfo::new(peer, path, MAX_PACKET, BURST) };
         events.opened(id, ticket, info);
     }
 }
@@ -101,7 +113,7 @@ impl Lane for ShmLane {
         for &id in &self.hot {
             let link = &mut self.links[id as usize];
             if !link.ended {
-                link.poll(id, events);
+                link.poll(id, self.batch, events);
             }
         }
         if self.hot.len() > ALWAYS_HOT {
@@ -156,5 +168,20 @@ impl Lane for ShmLane {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.sockets.fd()
+    }
+
+    fn set_courteous(&mut self, courteous: bool) {
+        self.batch = if courteous { 1 } else { BATCH };
+    }
+
+    fn send_file(&mut self, id: LinkId, name: u64, file: BorrowedFd<'_>) -> bool {
+        self.links[id as usize].socket.send_file(name, file)
+    }
+
+    fn take_file(&mut self, id: LinkId, name: u64) -> Option<OwnedFd> {
+        let link = &mut self.links[id as usize];
+        // The search may consume the byte that would have done this.
+        link.warm(id, &mut self.hot);
+        link.socket.take_file(name)
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A link is a Unix socket in the abstract namespace and two rings in sealed memfds, which are
 //! passed over it. None has a name in a file system, so nothing is left behind and the size of
-//! `/dev/shm` does not matter. Afterwards the socket only wakes a sleeping peer and reports death.
+//! `/dev/shm` does not matter. Afterwards the socket wakes a sleeping peer, passes files and reports
+//! death.
 
 mod connector;
 mod lane;

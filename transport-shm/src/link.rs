@@ -12,9 +12,6 @@ use crate::{
     system::{Mapping, Socket, fence},
 };
 
-/// Packets taken from one link in one poll.
-const PACKETS_PER_POLL: usize = 8;
-
 pub(crate) type Bell = Mapping<4096>;
 
 pub(crate) struct Link {
@@ -55,10 +52,11 @@ impl Link {
         }
     }
 
+    /// Takes in up to `batch` packets.
     #[inline]
-    pub(crate) fn poll(&mut self, id: LinkId, events: &mut dyn Events) {
+    pub(crate) fn poll(&mut self, id: LinkId, batch: usize, events: &mut dyn Events) {
         if self.reader.peek().is_some() {
-            self.receive(id, events);
+            self.receive(id, batch, events);
         } else {
             self.streaming = false;
             if self.unfenced {
@@ -75,9 +73,9 @@ impl Link {
     }
 
     #[inline]
-    fn receive(&mut self, id: LinkId, events: &mut dyn Events) {
+    fn receive(&mut self, id: LinkId, batch: usize, events: &mut dyn Events) {
         // Looking behind a lone packet could miss the cache, and its answer would wait for that.
-        let budget = if mem::replace(&mut self.streaming, true) { PACKETS_PER_POLL } else { 1 };
+        let budget = if mem::replace(&mut self.streaming, true) { batch } else { 1 };
         for _ in 0..budget {
             match self.reader.read(|packet| events.packet(id, packet)) {
                 Ok(true) => {}

@@ -6,10 +6,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::ifaddrs::getifaddrs;
-use rustix::net::SocketAddrUnix;
+use rustix::net::{SocketAddrAny, SocketAddrUnix};
 use verbline_core::transport::{Fault, FaultKind, Target};
 
 const PREFIX: &str = "verbline/";
+const DIALLER_PREFIX: &str = "verbline-dial/";
 /// What is left of the 107 bytes of an abstract name.
 const LONGEST_NAME: usize = 107 - PREFIX.len();
 /// How many of the dynamic ports are tried for port 0.
@@ -19,6 +20,18 @@ pub(crate) fn socket_address(target: &Target) -> Result<SocketAddrUnix, Fault> {
     SocketAddrUnix::new_abstract_name(format!("{PREFIX}{target}").as_bytes()).map_err(|_| {
         Fault::new(FaultKind::Unavailable, format!("a name has at most {LONGEST_NAME} bytes"))
     })
+}
+
+/// The name of a dialling socket. It carries the hint, so that the listener has that on accepting.
+pub(crate) fn dialler(hint: u32) -> SocketAddrUnix {
+    let name = format!("{DIALLER_PREFIX}{:032x}/{hint}", fastrand::u128(..));
+    SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
+}
+
+/// The hint in a [`dialler`]'s name.
+pub(crate) fn hint(dialler: SocketAddrAny) -> Option<u32> {
+    let dialler = SocketAddrUnix::try_from(dialler).ok()?;
+    str::from_utf8(dialler.abstract_name()?).ok()?.rsplit_once('/')?.1.parse().ok()
 }
 
 /// The targets to try binding, in order.

@@ -1,38 +1,25 @@
 //! What each end sends first on a new socket: the ring that it reads, and its lane's bell.
 
-use std::{
-    io::{IoSlice, IoSliceMut},
-    mem::MaybeUninit,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::{
-    io::Errno,
-    net::{
-        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-        SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    },
-};
+use rustix::{io::Errno, net::ReturnFlags};
 use verbline_core::transport::{Fault, FaultKind};
 
 use crate::{
     failed,
     link::Bell,
     ring::{Memory, Reader, Writer},
+    socket,
 };
 
 /// Changes with the layout of the rings.
 const OFFER: &[u8] = b"verbline rings 1";
-const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
 pub(crate) fn send(socket: &OwnedFd, bell: BorrowedFd<'_>) -> Result<Reader, Fault> {
     let (memory, ring) = Memory::create()?;
     let reader = Reader::new(memory);
-    let (fds, mut space) = ([ring.as_fd(), bell], [MaybeUninit::uninit(); SPACE]);
-    let mut rights = SendAncillaryBuffer::new(&mut space);
-    rights.push(SendAncillaryMessage::ScmRights(&fds));
-    match net::sendmsg(socket, &[IoSlice::new(OFFER)], &mut rights, SendFlags::NOSIGNAL) {
-        Ok(_) => Ok(reader),
+    match socket::send(socket, OFFER, &[ring.as_fd(), bell]) {
+        Ok(()) => Ok(reader),
         Err(Errno::PIPE | Errno::CONNRESET) => Err(turned_away()),
         Err(cause) => Err(failed("pass shared memory")(cause)),
     }
@@ -40,11 +27,9 @@ pub(crate) fn send(socket: &OwnedFd, bell: BorrowedFd<'_>) -> Result<Reader, Fau
 
 /// Returns `None` if the peer's offer has not come yet.
 pub(crate) fn receive(socket: &OwnedFd) -> Result<Option<(Writer, Bell)>, Fault> {
-    let (mut text, mut space) = ([0; 2 * OFFER.len()], [MaybeUninit::uninit(); SPACE]);
-    let mut rights = RecvAncillaryBuffer::new(&mut space);
-    let buffers = &mut [IoSliceMut::new(&mut text)];
-    let message = match net::recvmsg(socket, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC) {
-        Ok(message) if message.bytes > 0 => message,
+    let mut text = [0; 2 * OFFER.len()];
+    let (message, [ring, bell]) = match socket::receive(socket, &mut text) {
+        Ok((message, fds)) if message.bytes > 0 => (message, fds),
         Ok(_) | Err(Errno::CONNRESET) => return Err(turned_away()),
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
         Err(cause) => return Err(failed("receive shared memory")(cause)),
@@ -58,11 +43,8 @@ pub(crate) fn receive(socket: &OwnedFd) -> Result<Option<(Writer, Bell)>, Fault>
     if message.flags.contains(ReturnFlags::CTRUNC) {
         return Err(failed("receive shared memory")(Errno::MFILE));
     }
-    let fds = rights.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut fds) => fds.next().zip(fds.next()),
-        _ => None,
-    });
-    let (ring, bell) = fds.ok_or_else(|| Fault::new(FaultKind::Garbage, "it passed no memory"))?;
+    let (ring, bell) =
+        ring.zip(bell).ok_or_else(|| Fault::new(FaultKind::Garbage, "it passed no memory"))?;
     Ok(Some((Writer::new(Memory::open(ring)?), Bell::open(bell)?)))
 }
 

@@ -3,7 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     ops::{Deref, Range},
-    os::fd::BorrowedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     rc::Rc,
     sync::atomic::Ordering::{self, Acquire, Relaxed, Release},
 };
@@ -126,8 +126,16 @@ impl Socket {
         self.peers.sleeper.take().inspect(Thread::unpark);
     }
 
-    pub(crate) fn take_byte(&self) -> bool {
+    pub(crate) fn take_message(&mut self) -> bool {
         self.own.bytes.fetch_sub(1, Acquire) > 0
+    }
+
+    pub(crate) fn send_file(&self, _: u64, _: BorrowedFd<'_>) -> bool {
+        unreachable!("no case passes a file");
+    }
+
+    pub(crate) fn take_file(&mut self, _: u64) -> Option<OwnedFd> {
+        unreachable!("no case passes a file");
     }
 
     pub(crate) fn shut_down(&self) {
