@@ -61,3 +61,35 @@ fn ratchet(secret: &Prk) -> (LessSafeKey, Prk) {
     let next = secret.expand(&[b"verbline tcp next"], HKDF_SHA256).map(Prk::from);
     key.ok().map(LessSafeKey::new).zip(next.ok()).expect("HKDF can give 32 bytes")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECRET: [u8; 32] = [7; 32];
+
+    #[test]
+    fn both_ends_change_keys_at_the_same_packets() {
+        let [mut sealer, mut opener] = [3, 3].map(|limit| Cipher::new(&SECRET, limit));
+        // These change keys later: one never, and one at every second change.
+        let mut laggards = [u64::MAX, 6].map(|limit| Cipher::new(&SECRET, limit));
+        let mut seen = Vec::new();
+        for number in 0..10 {
+            let mut body = [1; 8 + TAG];
+            sealer.seal([0; HEADER], &mut body);
+            assert!(!seen.contains(&body), "a nonce was used twice");
+            seen.push(body);
+            for laggard in &mut laggards {
+                assert_eq!(laggard.open([0; HEADER], &mut body.clone()).is_some(), number < 3);
+            }
+            assert_eq!(opener.open([0; HEADER], &mut body), Some(&[1; 8][..]));
+        }
+    }
+
+    #[test]
+    fn the_length_is_authenticated() {
+        let mut body = [1; 8 + TAG];
+        Cipher::new(&SECRET, 3).seal([8, 0, 0, 0], &mut body);
+        assert!(Cipher::new(&SECRET, 3).open([9, 0, 0, 0], &mut body).is_none());
+    }
+}

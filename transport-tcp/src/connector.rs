@@ -23,8 +23,8 @@ const LINGERING: u64 = u64::MAX;
 /// The settings of [`Tcp`].
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The local addresses to dial from. A dial uses the first of its target's family, and one that
-    /// fails goes to the back. With none of that family, the kernel's routes decide.
+    /// The local addresses to dial from. A dial uses the one that shares the longest prefix with its
+    /// target. If none is of its family, and loopback only if it is, the kernel's routes decide.
     pub sources: Vec<IpAddr>,
 }
 

@@ -43,7 +43,7 @@ impl Dials {
         ticket: Ticket,
         host: &mut dyn Host,
     ) {
-        let source = self.sources.iter().copied().find(|ip| ip.is_ipv4() == target.is_ipv4());
+        let source = source_for(target.ip(), &self.sources);
         let socket = Socket::connect(target, source.map(|ip| (ip, 0).into()), ticket.tos());
         let dial = socket.map_err(|cause| failed(&connecting(source))(cause)).and_then(|socket| {
             let mut dial = Dial { socket, source, hint: Some(hint), answer: Preamble::default() };
@@ -51,7 +51,7 @@ impl Dials {
         });
         match dial {
             Ok(dial) => _ = self.pending.insert(dial.socket.key(), (dial, ticket)),
-            Err(fault) => self.fail(source, ticket, fault, host),
+            Err(fault) => host.failed(ticket, fault),
         }
     }
 
@@ -62,12 +62,12 @@ impl Dials {
             Some(_) => Err(dial.say_hello(&self.watcher).err()?),
             None => dial.hear_answer()?,
         };
-        let (Dial { mut socket, source, .. }, ticket) = self.pending.remove(&key)?;
+        let (Dial { mut socket, .. }, ticket) = self.pending.remove(&key)?;
         socket.unwatch();
         match outcome.and_then(|()| link::describe(&socket).map_err(failed("connect"))) {
             Ok(info) => Some(NewLink { socket, ticket, info }),
             Err(fault) => {
-                self.fail(source, ticket, fault, host);
+                host.failed(ticket, fault);
                 None
             }
         }
@@ -76,21 +76,14 @@ impl Dials {
     /// Fails the dials that are late, and returns when the next will be.
     pub(crate) fn expire(&mut self, now: Instant, host: &mut dyn Host) -> Option<Instant> {
         let late = self.pending.extract_if(.., |_, (_, ticket)| ticket.deadline() <= now);
-        for (_, (dial, ticket)) in late.collect::<Vec<_>>() {
+        for (_, (dial, ticket)) in late {
             let message = match dial.hint {
                 Some(_) => "its host did not answer in time; check the address and any firewall",
                 None => "it did not answer in time; it is stopped, or does not speak verbline",
             };
-            self.fail(dial.source, ticket, Fault::new(FaultKind::Lost, message), host);
+            host.failed(ticket, Fault::new(FaultKind::Lost, message));
         }
         self.pending.values().map(|(_, ticket)| ticket.deadline()).min()
-    }
-
-    fn fail(&mut self, source: Option<IpAddr>, ticket: Ticket, fault: Fault, host: &mut dyn Host) {
-        if matches!(fault.kind, FaultKind::Lost | FaultKind::Unavailable) {
-            self.sources.sort_by_key(|&ip| Some(ip) == source);
-        }
-        host.failed(ticket, fault);
     }
 }
 
@@ -138,4 +131,29 @@ impl Dial {
 
 fn connecting(source: Option<IpAddr>) -> String {
     source.map_or("connect".into(), |source| format!("connect from {source}"))
+}
+
+fn source_for(target: IpAddr, sources: &[IpAddr]) -> Option<IpAddr> {
+    let distance = |source: IpAddr| match (source, target) {
+        _ if source.is_loopback() != target.is_loopback() => None,
+        (IpAddr::V4(source), IpAddr::V4(target)) => {
+            Some((source.to_bits() ^ target.to_bits()).into())
+        }
+        (IpAddr::V6(source), IpAddr::V6(target)) => Some(source.to_bits() ^ target.to_bits()),
+        _ => None,
+    };
+    sources.iter().filter_map(|&source| Some((distance(source)?, source))).min().map(|(_, it)| it)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nearest_source_that_can_reach_the_target_is_used() {
+        let sources = ["10.0.0.1", "10.0.1.1"].map(|ip| ip.parse().unwrap());
+        let source = |target: &str| source_for(target.parse().unwrap(), &sources);
+        assert_eq!([source("10.0.0.9"), source("10.0.1.9")], sources.map(Some));
+        assert_eq!([source("127.0.0.1"), source("fd00::1")], [None, None]);
+    }
 }

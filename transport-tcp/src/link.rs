@@ -23,7 +23,8 @@ const SPARE_OUTBOXES: usize = 8;
 
 pub(crate) fn describe(socket: &Socket) -> io::Result<LinkInfo> {
     let (local, peer) = (socket.local()?, socket.peer()?);
-    let on_this_host = peer.ip().is_loopback() || peer.ip() == local.ip();
+    let on_this_host =
+        peer.ip().is_loopback() || local.ip().is_loopback() || peer.ip() == local.ip();
     let exposure = if on_this_host { Exposure::Loopback } else { Exposure::Network };
     let path = format!("tcp from {}", local.ip());
     Ok(LinkInfo { exposure, ..LinkInfo::new(peer.to_string(), path, MAX_PACKET, BURST) })

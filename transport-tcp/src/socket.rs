@@ -225,3 +225,45 @@ pub(crate) fn unmapped(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::Read,
+        net::{TcpListener, TcpStream},
+    };
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    fn connected() -> (Socket, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket::connect(listener.local_addr().unwrap(), None, None).unwrap();
+        let (peer, _) = listener.accept().unwrap();
+        peer.set_read_timeout(Some(PATIENCE)).unwrap();
+        (socket, peer)
+    }
+
+    /// A second descriptor is what a forked child has.
+    #[test]
+    fn a_second_descriptor_keeps_neither_the_connection_nor_the_watch() {
+        for end in [drop, Socket::reset] {
+            let ((mut socket, mut peer), watcher) = (connected(), Watcher::new().unwrap());
+            socket.watch(&watcher, 0, Interest::IN).unwrap();
+            let _held = socket.raw.try_clone().unwrap();
+            end(socket);
+            let read = peer.read(&mut [0]).map_err(|cause| cause.kind());
+            assert!(matches!(read, Ok(0) | Err(io::ErrorKind::ConnectionReset)), "{read:?}");
+            assert!(watcher.ready(Duration::ZERO).is_empty());
+        }
+    }
+
+    #[test]
+    fn another_process_drops_only_its_descriptor() {
+        let (socket, mut peer) = connected();
+        drop(Socket { raw: socket.raw.try_clone().unwrap(), owner: 0, watched: None });
+        assert_eq!(socket.send(&[IoSlice::new(&[1])]), Ok(1));
+        assert_eq!(peer.read(&mut [0]).unwrap(), 1);
+    }
+}

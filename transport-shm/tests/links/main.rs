@@ -1,23 +1,21 @@
 //! The transport at its seam, with both ends on one thread, so that every run is the same.
 
+mod files;
 mod node;
 mod scribbler;
 
 use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use verbline_core::transport::LinkId;
+use verbline_core::transport::Doorbell;
+use verbline_seam_test::{
+    Engine,
+    cases::{linked, noise},
+    link_cases,
+};
 
-use crate::node::{Engine, Node};
+use crate::node::node;
 
-/// More than one check of the sockets takes in.
-const LINKS: usize = 150;
-const LARGE: usize = 32_000;
-
-fn linked_engines() -> (Engine, Engine, Vec<(LinkId, LinkId)>) {
-    let (mut client, mut server) = (Node::new(), Node::new());
-    let links = (0..LINKS).map(|_| client.connect(&mut server)).collect();
-    (client.engine, server.engine, links)
-}
+link_cases!(node);
 
 fn is_readable(engine: &Engine) -> bool {
     let mut fds = [PollFd::from_borrowed_fd(engine.lane.fd(), PollFlags::IN)];
@@ -36,51 +34,24 @@ fn sleep(engine: &mut Engine) {
     panic!("the lane never sleeps");
 }
 
-/// Polls for long enough to cool all but a few idle links, and never looks at its descriptor.
-fn spin(engine: &mut Engine) {
-    (0..30_000).for_each(|_| engine.poll());
-}
-
-fn no_packet_is_lost_by_an_engine_that(idles: fn(&mut Engine)) {
-    let ((mut client, mut server, links), mut rng) = (linked_engines(), Rng::with_seed(1));
-    let mut sent = vec![Vec::new(); LINKS];
-    idles(&mut server);
-    for round in 0..20 {
-        let (share, mut woke) = ([0.02, 0.3, 1.0][round % 3], false);
-        for (&(link, _), sent) in links.iter().zip(&mut sent) {
-            for _ in 0..if rng.f32() < share { rng.usize(1..20) } else { 0 } {
-                let packet = (rng.u8(..), rng.usize(1..3000));
-                assert!(client.send(link, packet));
-                sent.push(packet);
-                woke = true;
-            }
-        }
-        assert_eq!(is_readable(&server), woke, "links that have cooled are woken");
-        idles(&mut server);
-        for ((_, link), sent) in links.iter().zip(&sent) {
-            assert_eq!(&server.log.links[link].received, sent, "in round {round}");
-        }
-    }
-}
-
 #[test]
-fn links_cool_and_wake_again_while_their_engine_spins() {
-    no_packet_is_lost_by_an_engine_that(spin);
-}
-
-#[test]
-fn links_wake_their_sleeping_engine() {
-    no_packet_is_lost_by_an_engine_that(sleep);
+fn idle_links_cool_while_their_engine_spins() {
+    let (mut client, mut server, links) = linked(node, 20);
+    (0..30_000).for_each(|_| server.engine.poll());
+    assert!(!is_readable(&server.engine));
+    assert!(client.engine.send(links[0].0, &[1], Doorbell::Now));
+    assert!(is_readable(&server.engine), "only a cold link asks to be woken");
 }
 
 #[test]
 fn ends_that_wait_leave_each_other_asleep() {
-    let (mut client, mut server, links) = linked_engines();
+    let (client, server, links) = linked(node, 3);
+    let (mut client, mut server, large) = (client.engine, server.engine, [1; 32_000]);
     // With nothing sent, with a packet unanswered, and with a full ring each way.
     for packets in [0, 1, usize::MAX] {
-        for &(near, far) in &links[..3] {
-            (0..packets).take_while(|_| client.send(near, (1, LARGE))).for_each(drop);
-            (1..packets).take_while(|_| server.send(far, (1, LARGE))).for_each(drop);
+        for &(near, far) in &links {
+            (0..packets).take_while(|_| client.send(near, &large, Doorbell::Now)).for_each(drop);
+            (1..packets).take_while(|_| server.send(far, &large, Doorbell::Now)).for_each(drop);
         }
         for _ in 0..3 {
             sleep(&mut client);
@@ -90,39 +61,10 @@ fn ends_that_wait_leave_each_other_asleep() {
     }
 }
 
-#[test]
-fn cold_links_with_full_rings_hear_of_room() {
-    for idle in [spin, sleep] {
-        let (mut client, mut server, links) = linked_engines();
-        for &(link, _) in &links {
-            assert!((0..10).any(|_| !client.send(link, (1, LARGE))));
-        }
-        idle(&mut client);
-        assert!(client.log.links.values().all(|link| !link.writable));
-        idle(&mut server);
-        idle(&mut client);
-        assert!(client.log.links.values().all(|link| link.writable));
-    }
-}
-
-#[test]
-fn cold_links_report_a_dead_peer_after_its_last_packets() {
-    let (mut client, mut server, links) = linked_engines();
-    sleep(&mut server);
-    for &(link, _) in &links {
-        assert!((0..20).all(|byte| client.send(link, (byte, 50))));
-    }
-    drop(client);
-    sleep(&mut server);
-    assert!(server.log.links.values().all(|it| it.received.len() == 20 && it.closed.is_some()));
-}
-
 /// The last seed that a failed test prints is the one that failed it.
 fn input(seed: u64, len: usize) -> Vec<u8> {
     println!("seed {seed}");
-    let mut bytes = vec![0; len];
-    Rng::with_seed(seed).fill(&mut bytes);
-    bytes
+    noise(&mut Rng::with_seed(seed), len)
 }
 
 #[test]

@@ -13,9 +13,10 @@ use rustix::{
     io::{pread, pwrite},
     net::{self, *},
 };
-use verbline_core::transport::{Close, FaultKind, LinkId};
+use verbline_core::transport::{Close, Doorbell::Now, FaultKind, LinkId};
+use verbline_seam_test::Node;
 
-use crate::node::Node;
+use crate::node::node;
 
 const OFFER: &[u8] = b"verbline rings 1";
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
@@ -34,7 +35,7 @@ struct Rogue {
 impl Rogue {
     fn dial(victim: &mut Node) -> Self {
         let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-        let name = format!("verbline/{}", victim.name);
+        let name = format!("verbline/{}", victim.target);
         net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap())
             .unwrap();
         victim.control();
@@ -60,8 +61,9 @@ impl Rogue {
         let mut rights = SendAncillaryBuffer::new(&mut space);
         assert!(rights.push(SendAncillaryMessage::ScmRights(&fds)));
         sendmsg(&self.socket, &[IoSlice::new(text)], &mut rights, SendFlags::empty()).unwrap();
+        victim.engine.log.opened.clear();
         victim.control();
-        victim.engine.log.newest.take()
+        victim.engine.log.opened.pop()
     }
 }
 
@@ -74,14 +76,14 @@ fn memory(len: u64, seals: SealFlags) -> OwnedFd {
 
 /// Lets `misbehave` loose on a node, and checks that an honest link of its lane works afterwards.
 fn endure<T>(misbehave: impl FnOnce(&mut Node) -> T) -> T {
-    let (mut victim, mut honest) = (Node::new(), Node::new());
+    let (mut victim, mut honest) = (node(), node());
     let (near, far) = honest.connect(&mut victim);
     let outcome = misbehave(&mut victim);
-    assert!(honest.engine.send(near, (1, 100)) && victim.engine.send(far, (2, 200)));
-    for (node, link, packet) in [(&mut victim, far, (1, 100)), (&mut honest, near, (2, 200))] {
+    assert!(honest.engine.send(near, &[1], Now) && victim.engine.send(far, &[2], Now));
+    for (node, link, packet) in [(&mut victim, far, [1]), (&mut honest, near, [2])] {
         node.engine.maintain();
         node.engine.poll();
-        assert_eq!(node.engine.log.links[&link].received, [packet]);
+        assert_eq!(node.link(link).packets, [packet]);
     }
     outcome
 }
@@ -113,7 +115,7 @@ pub fn check_offer(bytes: &[u8]) -> Result<bool> {
         let is_sound = text == OFFER && sound.starts_with(&[true, true]);
         // Spare descriptors are closed if there is room to receive them, and refused otherwise.
         assert!(link.is_some() == is_sound || is_sound && fds.len() > 2);
-        assert_eq!(victim.engine.log.refusals.len(), usize::from(link.is_none()));
+        assert_eq!(victim.engine.failures.len(), usize::from(link.is_none()));
         Ok(link.is_some())
     })
 }
@@ -133,7 +135,9 @@ pub fn check_ring(bytes: &[u8]) -> Result<(usize, bool)> {
                 5 => scribble(&mut input, &rogue.offered)?,
                 6 => scribble(&mut input, &own)?,
                 7 => forge_position(&mut input, written)?,
-                8..12 => _ = engine.send(link, (7, MAX_PACKET >> input.int_in_range(0..=6)?)),
+                8..12 => {
+                    _ = engine.send(link, &vec![7; MAX_PACKET >> input.int_in_range(0..=6)?], Now)
+                }
                 12 => _ = engine.lane.arm(),
                 13 => _ = send(&rogue.socket, &[0], SendFlags::DONTWAIT),
                 14 => engine.maintain(),
@@ -143,7 +147,7 @@ pub fn check_ring(bytes: &[u8]) -> Result<(usize, bool)> {
         }
         let ended = engine.log.links.remove(&link).unwrap();
         engine.lane.close(link, Close::Abort);
-        Ok((ended.received.len(), ended.closed.is_some_and(|it| it.kind == FaultKind::Garbage)))
+        Ok((ended.packets.len(), ended.closed.is_some_and(|it| it.kind == FaultKind::Garbage)))
     })
 }
 
