@@ -1,11 +1,9 @@
 //! A 32-byte echo over iceoryx2's request-response, with both ends polling.
 
-use std::future::ready;
-
 use anyhow::{Result, ensure};
 use clap::Parser;
 use iceoryx2::prelude::*;
-use verbline_peers::{READY, print_figures, repeat};
+use verbline_peers::{READY, measure};
 
 type Message = [u64; 4];
 
@@ -56,15 +54,12 @@ fn main() -> Result<()> {
         }
         Role::Client { seconds } => {
             let client = service.client_builder().create()?;
-            let echo = |number| {
+            measure(seconds, |number| {
                 let pending = client.send_copy([number; 4])?;
                 let reply = poll(|| pending.receive())?;
                 ensure!(*reply.payload() == [number; 4], "a reply differs from its request");
                 Ok(())
-            };
-            let laps = futures::executor::block_on(repeat(seconds, |number| ready(echo(number))))?;
-            print_figures(&[laps]);
-            Ok(())
+            })
         }
     }
 }

@@ -1,11 +1,14 @@
-//! An echo over tarpc and bincode: one connection, and a single-threaded runtime at each end.
+//! An echo of bytes or of nested structs, over tarpc and bincode on one connection.
 
-use std::{net::Ipv4Addr, path::PathBuf};
+#[path = "../../../../cli/src/orders.rs"]
+mod orders;
+
+use std::{mem, net::Ipv4Addr, path::PathBuf, sync::Mutex};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use clap::{Args, Parser};
-use futures::{StreamExt, future::try_join_all};
+use clap::{Args, Parser, Subcommand};
+use futures::StreamExt;
 use tarpc::{
     context::{self, Context},
     serde_transport::Transport,
@@ -16,16 +19,33 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
 };
-use verbline_peers::{READY, print_figures, repeat};
+use verbline_peers::{Load, READY, measure_tasks, repeat, run_on_tokio};
+
+use crate::orders::Batch;
 
 #[derive(Parser)]
+struct Options {
+    #[command(flatten)]
+    address: Address,
+    /// Uses a multi-threaded runtime with this many workers.
+    #[arg(long)]
+    workers: Option<usize>,
+    /// Sends back only this many bytes of each request.
+    #[arg(long)]
+    reply_size: Option<usize>,
+    #[command(subcommand)]
+    role: Role,
+}
+
+#[derive(Subcommand)]
 enum Role {
     /// Answers one client.
-    Server(Address),
+    Server,
     /// Calls the server and prints the figures.
     Client {
-        #[command(flatten)]
-        address: Address,
+        /// Sends nested structs, not bytes.
+        #[arg(long)]
+        orders: bool,
         #[command(flatten)]
         load: Load,
     },
@@ -42,83 +62,107 @@ struct Address {
     socket: Option<PathBuf>,
 }
 
-#[derive(Args)]
-struct Load {
-    #[arg(long)]
-    size: usize,
-    #[arg(long)]
-    in_flight: usize,
-    #[arg(long)]
-    seconds: f64,
-}
-
 #[tarpc::service]
 trait Echo {
     async fn echo(payload: Bytes) -> Bytes;
+    async fn echo_orders(batch: Batch) -> Batch;
 }
 
 #[derive(Clone)]
-struct Responder;
+struct Responder {
+    reply_size: Option<usize>,
+}
 
 impl Echo for Responder {
-    async fn echo(self, _: Context, payload: Bytes) -> Bytes {
+    async fn echo(self, _: Context, mut payload: Bytes) -> Bytes {
+        payload.truncate(self.reply_size.unwrap_or(payload.len()));
         payload
     }
-}
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    // Waking the future of `block_on` can cost a system call, and waking a task does not.
-    tokio::spawn(run(Role::parse())).await?
-}
-
-async fn run(role: Role) -> Result<()> {
-    match role {
-        Role::Server(Address { port: Some(port), .. }) => {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
-            println!("{READY}");
-            serve(without_delay(listener.accept().await?.0)?).await
-        }
-        Role::Server(Address { socket, .. }) => {
-            let listener = UnixListener::bind(socket.expect("clap requires one address"))?;
-            println!("{READY}");
-            serve(listener.accept().await?.0).await
-        }
-        Role::Client { address: Address { port: Some(port), .. }, load } => {
-            call(without_delay(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?)?, load).await
-        }
-        Role::Client { address: Address { socket, .. }, load } => {
-            call(UnixStream::connect(socket.expect("clap requires one address")).await?, load).await
-        }
+    async fn echo_orders(self, _: Context, batch: Batch) -> Batch {
+        batch
     }
 }
 
-fn without_delay(stream: TcpStream) -> Result<TcpStream> {
-    stream.set_nodelay(true)?;
-    Ok(stream)
+fn main() -> Result<()> {
+    let options = Options::parse();
+    run_on_tokio(options.workers, connect(options))
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + 'static) -> Result<()> {
-    let channel = BaseChannel::with_defaults(Transport::from((stream, Bincode::default())));
-    channel.execute(Responder.serve()).for_each(async |reply| drop(tokio::spawn(reply))).await;
-    Ok(())
+async fn connect(options: Options) -> Result<()> {
+    let is_server = matches!(options.role, Role::Server);
+    if let Some(port) = options.address.port {
+        let address = (Ipv4Addr::LOCALHOST, port);
+        let stream = if is_server {
+            let listener = TcpListener::bind(address).await?;
+            println!("{READY}");
+            listener.accept().await?.0
+        } else {
+            TcpStream::connect(address).await?
+        };
+        stream.set_nodelay(true)?;
+        return run(stream, options).await;
+    }
+    let path = options.address.socket.as_ref().expect("clap requires one address");
+    let stream = if is_server {
+        let listener = UnixListener::bind(path)?;
+        println!("{READY}");
+        listener.accept().await?.0
+    } else {
+        UnixStream::connect(path).await?
+    };
+    run(stream, options).await
 }
 
-async fn call(stream: impl AsyncRead + AsyncWrite + Send + 'static, load: Load) -> Result<()> {
+async fn run(stream: impl AsyncRead + AsyncWrite + Send + 'static, options: Options) -> Result<()> {
+    let Options { reply_size, role, .. } = options;
+    let Role::Client { orders, load } = role else {
+        let channel = BaseChannel::with_defaults(Transport::from((stream, Bincode::default())));
+        let replies = channel.execute(Responder { reply_size }.serve());
+        replies.for_each(|reply| async { drop(tokio::spawn(reply)) }).await;
+        return Ok(());
+    };
     let mut config = tarpc::client::Config::default();
     config.pending_request_buffer = config.pending_request_buffer.max(load.in_flight);
     let client = EchoClient::new(config, Transport::from((stream, Bincode::default()))).spawn();
+    if orders {
+        send_orders(client, load).await
+    } else {
+        send_bytes(client, load, reply_size).await
+    }
+}
+
+async fn send_bytes(client: EchoClient, load: Load, reply_size: Option<usize>) -> Result<()> {
     let payload = Bytes::from(vec![7; load.size]);
-    let callers = (0..load.in_flight).map(|_| {
+    let reply_size = reply_size.unwrap_or(load.size);
+    let caller = || {
         let (client, payload) = (client.clone(), payload.clone());
-        tokio::spawn(async move { repeat(load.seconds, |_| echo(&client, &payload)).await })
-    });
-    print_figures(&try_join_all(callers).await?.into_iter().collect::<Result<Vec<_>>>()?);
+        async move { repeat(load.seconds, |_| echo(&client, &payload, reply_size)).await }
+    };
+    measure_tasks(load, caller).await
+}
+
+async fn echo(client: &EchoClient, payload: &Bytes, reply_size: usize) -> Result<()> {
+    let reply = client.echo(context::current(), payload.clone()).await?;
+    ensure!(reply.len() == reply_size, "a reply has the wrong length");
     Ok(())
 }
 
-async fn echo(client: &EchoClient, payload: &Bytes) -> Result<()> {
-    let reply = client.echo(context::current(), payload.clone()).await?;
-    ensure!(reply.len() == payload.len(), "a reply differs from its request");
+async fn send_orders(client: EchoClient, load: Load) -> Result<()> {
+    let caller = || {
+        let (client, held) = (client.clone(), Mutex::new(Batch::of_size(load.size)));
+        async move { repeat(load.seconds, |number| echo_orders(&client, &held, number)).await }
+    };
+    measure_tasks(load, caller).await
+}
+
+/// Each reply is the next request, so that no time goes into cloning.
+async fn echo_orders(client: &EchoClient, held: &Mutex<Batch>, sequence: u64) -> Result<()> {
+    let held = || held.lock().expect("only this task locks it");
+    let orders = mem::take(&mut held().orders);
+    let count = orders.len();
+    let reply = client.echo_orders(context::current(), Batch { sequence, orders }).await?;
+    ensure!((reply.sequence, reply.orders.len()) == (sequence, count), "a reply differs");
+    *held() = reply;
     Ok(())
 }
