@@ -4,7 +4,8 @@ use std::{fmt::Display, io, net::SocketAddr};
 
 use verbline_core::transport::{Fault, FaultKind};
 use verbline_ib_sys::{
-    IBV_WC_LOC_LEN_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR, LoadError, ibv_wc,
+    IBV_WC_LOC_LEN_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS,
+    IBV_WC_WR_FLUSH_ERR, LoadError, ibv_wc,
 };
 
 use crate::verbs::{Device, memlock_limit, registered_bytes};
@@ -18,6 +19,10 @@ pub(crate) fn unavailable(message: impl Into<String>) -> Fault {
 
 pub(crate) fn lost(message: impl Into<String>) -> Fault {
     Fault::new(FaultKind::Lost, message)
+}
+
+pub(crate) fn interrupted() -> Fault {
+    lost("the link ended before the transfer did")
 }
 
 pub(crate) fn missing_library(error: LoadError) -> Fault {
@@ -90,6 +95,8 @@ pub(crate) fn failed_completion(completion: &ibv_wc, device: &Device) -> Fault {
     let (kind, cause) = match completion.status {
         IBV_WC_RETRY_EXC_ERR => (FaultKind::Lost, "the peer or the path to it stopped answering"),
         IBV_WC_LOC_LEN_ERR => (FaultKind::Garbage, "the peer sent an oversized packet"),
+        IBV_WC_SUCCESS => (FaultKind::Garbage, "the peer sent a write with immediate data"),
+        IBV_WC_REM_ACCESS_ERR => (FaultKind::Lost, "the peer has no such window open"),
         IBV_WC_WR_FLUSH_ERR => (FaultKind::Lost, "the adapter shut the queue pair down"),
         _ => (FaultKind::Lost, "a transfer failed"),
     };

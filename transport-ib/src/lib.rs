@@ -7,6 +7,7 @@
 //! serves one traffic class of one engine, only posts and polls.
 //! The two halves share no state: they exchange mail.
 
+mod adapter;
 mod address;
 #[cfg(test)]
 mod any_private_data;

@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use verbline_core::transport::{Fault, LinkInfo, Ticket};
 
 use crate::{
+    lane::BoundWindow,
     pool::Pool,
     verbs::{AsyncEvent, ContextId, Moment, QueuePair},
 };
@@ -46,6 +47,7 @@ pub(crate) enum Order {
         name: QpName,
         connection: ConnectionKey,
         qp: Arc<QueuePair>,
+        max_message: u32,
         opening: Box<Opening>,
     },
     Open(QpName),
@@ -62,8 +64,9 @@ pub(crate) enum Notice {
     EarlyData(ConnectionKey),
     /// The link is closed, and has sends to finish.
     Draining(ConnectionKey),
-    /// The lane will never post to this QP again. The last notice about a connection.
-    Released(ConnectionKey),
+    /// The lane will never post to this QP again. The last notice about a connection. With it
+    /// come the QP's windows, which must go before it does.
+    Released(ConnectionKey, Vec<BoundWindow>),
     PoolFailed(PoolKey, Fault),
     Device(ContextId, AsyncEvent, Moment),
 }

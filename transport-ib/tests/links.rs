@@ -1,6 +1,8 @@
 //! Links between two Soft-RoCE devices, as any user can make them.
 #![allow(unsafe_code)]
 
+#[path = "links/one_sided.rs"]
+mod one_sided;
 mod rig;
 
 use std::{
@@ -20,7 +22,7 @@ use verbline_core::transport::*;
 const SERVER: &str = "10.77.0.1:0";
 
 fn main() {
-    run_in_lab(tests![
+    let only_in_lab: &[Test] = tests![
         packets_cross_two_devices_both_ways,
         link_local_ipv6_works,
         a_wildcard_listener_serves_every_device,
@@ -38,8 +40,11 @@ fn main() {
         a_dozen_pools_fit_in_eight_mebibytes,
         a_pool_shrinks_to_what_can_be_locked,
         too_little_locked_memory_is_explained,
+        regions_leave_enough_locked_memory_for_a_link,
         a_forked_child_leaves_its_parents_links_alone,
-    ]);
+    ];
+    let can_run = |name: &str| in_lab() || one_sided::TESTS.iter().any(|test| test.0 == name);
+    run(&[only_in_lab, one_sided::TESTS].concat(), can_run, |_, _| {});
 }
 
 struct CountingAllocator;
@@ -304,6 +309,20 @@ fn limit_locked_memory(kibibytes: u64) {
     }
 }
 
+fn regions_leave_enough_locked_memory_for_a_link() {
+    limit_locked_memory(2048);
+    let (mut client, mut server) = (Node::new(&["10.77.0.2"], None), Node::server(SERVER, None));
+    let (link, _) = connect(&mut client, &mut server.0, server.1);
+    let adapter = adapter_of(client.info(link));
+    let register = |_| adapter.register(Arc::new(Pages::allocate(64 << 10).unwrap()));
+    let mut regions: Vec<_> = (0..32).map(register).collect();
+    let fault = regions.pop().unwrap().err().unwrap();
+    assert_fault(&fault, FaultKind::Resources, &["64 KiB", "to spare for links", "ulimit -l"]);
+    assert!(regions[8].is_ok());
+    // Two new pools, as after the failure of a CQ at each end.
+    Pair::new(SERVER, None).exchange();
+}
+
 fn a_dozen_pools_fit_in_eight_mebibytes() {
     limit_locked_memory(8192);
     let mut pairs: Vec<_> = (0..6).map(|_| Pair::new(SERVER, None)).collect();
@@ -322,7 +341,7 @@ fn too_little_locked_memory_is_explained() {
     let fault = try_connect(&mut client, &mut server, address).unwrap_err();
     assert_fault(&fault, FaultKind::Resources, &["the peer could not", "ulimit -l"]);
     let fault = try_connect(&mut Node::client(), &mut server, address).unwrap_err();
-    assert_fault(&fault, FaultKind::Resources, &["needs 194 KiB", "may lock 256 KiB", "ulimit -l"]);
+    assert_fault(&fault, FaultKind::Resources, &["needs 196 KiB", "may lock 256 KiB", "ulimit -l"]);
 }
 
 fn a_forked_child_leaves_its_parents_links_alone() {

@@ -12,13 +12,15 @@ pub enum Rule {
     CqBudget,
     /// A completion found its CQ full.
     CqOverrun,
-    /// An inline send is too long, or is a read.
+    /// An inline send is too long, or is neither a send nor a write.
     Inline,
     /// A QP transition, its attribute mask or a post does not suit the QP's state.
     QpState,
     /// A local buffer is outside its region, or the region lacks a right or has another domain.
     LocalKey,
-    /// A buffer was written, or posted again, while the adapter owned it.
+    /// A memory window was bound or invalidated in a way that its state, QP or region rules out.
+    Window,
+    /// A buffer was written, posted again or declared reused while the adapter could reach it.
     BufferReused,
     /// A region was deregistered under a posted request, or unmapped while registered.
     BufferFreed,
@@ -26,7 +28,7 @@ pub enum Rule {
     ReceiverNotReady,
     /// A QP that still has rdma_cm's RNR timer stalled its peer for 655 ms.
     RnrTimer,
-    /// A read was posted with a depth of zero, or of more than the peer accepts.
+    /// A read or an atomic was posted with a depth of zero, or of more than the peer accepts.
     ReadDepth,
     /// An object was destroyed under an event that was not acknowledged, or one was acked twice.
     UnacknowledgedEvent,

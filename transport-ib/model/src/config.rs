@@ -11,6 +11,14 @@ pub struct Config {
     pub max_cqe: u32,
     /// The deepest send queue, receive queue or SRQ.
     pub max_queue_depth: u32,
+    /// The longest message, read or write.
+    pub max_message: u32,
+    /// Whether there are type 2 memory windows.
+    pub windows: bool,
+    /// Whether there are atomics.
+    pub atomics: bool,
+    /// Gives the result of an atomic with its bytes reversed, as one mode of mlx5 does.
+    pub reversed_atomic_results: bool,
     /// Whether a failed QP on an SRQ raises `LAST_WQE_REACHED`. Soft-RoCE in Linux 6.1 never does.
     pub last_wqe_reached: bool,
     /// Gives a new QP the number that was freed last, which exposes stale maps of QP numbers.
@@ -31,6 +39,10 @@ impl Default for Config {
             max_inline: 512,
             max_cqe: (1 << 22) - 1,
             max_queue_depth: 32768,
+            max_message: 1 << 30,
+            windows: true,
+            atomics: true,
+            reversed_atomic_results: false,
             last_wqe_reached: true,
             reuse_qp_numbers: false,
             spurious_wakeups: 0.0,
@@ -46,6 +58,8 @@ impl Default for Config {
 pub struct Network {
     /// The time of a data packet on the wire. A QP's packets keep their order.
     pub delay: RangeInclusive<Duration>,
+    /// How long each KiB of payload holds up the later packets of its QP.
+    pub time_per_kib: Duration,
     /// The chance that a data packet or an acknowledgement is lost.
     pub loss: f64,
     /// A data packet with a longer payload is lost, as behind a switch with too small an MTU.
@@ -62,6 +76,7 @@ impl Network {
     /// No delay and no loss: how an immediate fabric starts.
     pub const INSTANT: Self = Self {
         delay: Duration::ZERO..=Duration::ZERO,
+        time_per_kib: Duration::ZERO,
         loss: 0.0,
         longest_payload: usize::MAX,
         management_delay: Duration::ZERO..=Duration::ZERO,

@@ -145,6 +145,12 @@ impl Fabric {
         self.advance_to(self.now() + by);
     }
 
+    /// Says that the test is about to use these bytes for something else. It is a breach if an
+    /// unfinished request or a bound window still lets a working QP read or write them.
+    pub fn declare_reused(&self, bytes: *const [u8]) {
+        self.owner.with(|world| world.declare_reused(bytes.addr()..bytes.addr() + bytes.len()));
+    }
+
     /// The live objects of all processes.
     pub fn audit(&self) -> Audit {
         self.owner.with(|world| world.audit(|_| true))

@@ -26,9 +26,9 @@ macro_rules! objects {
 }
 
 objects!(
-    ibv_context => ContextKey, ibv_pd => PdKey, ibv_mr => MrKey, ibv_comp_channel => ChannelKey,
-    ibv_cq => CqKey, ibv_srq => SrqKey, ibv_qp => QpKey, rdma_event_channel => CmChannelKey,
-    rdma_cm_id => IdKey, rdma_cm_event => CmEventKey
+    ibv_context => ContextKey, ibv_pd => PdKey, ibv_mr => MrKey, ibv_mw => MwKey,
+    ibv_comp_channel => ChannelKey, ibv_cq => CqKey, ibv_srq => SrqKey, ibv_qp => QpKey,
+    rdma_event_channel => CmChannelKey, rdma_cm_id => IdKey, rdma_cm_event => CmEventKey
 );
 
 /// Whom an object belongs to.

@@ -4,7 +4,7 @@
 
 use std::{io, mem, net::SocketAddr, sync::Arc};
 
-use verbline_core::transport::{Exposure, Fault, FaultKind, Host, LinkInfo, Target, Ticket};
+use verbline_core::transport::{Exposure, Fault, FaultKind, Host, LinkInfo, Reach, Target, Ticket};
 use verbline_ib_sys::*;
 
 use super::{
@@ -167,7 +167,7 @@ impl Rdma {
         match self.make_qp(key).and_then(|qp| Ok((qp, self.start_qp(key, IBV_MTU_4096)?))) {
             Ok((qp, path)) => {
                 self.hand_over(key, ticket, path, host);
-                if let Err(error) = id.accept(&qp, Greeting::Accept { mtu: path.mtu }) {
+                if let Err(error) = id.accept(&qp, path.reads, Greeting::Accept { mtu: path.mtu }) {
                     self.fail(key, explain::cannot("accept a link", error), host);
                 }
             }
@@ -198,13 +198,11 @@ impl Rdma {
         Ok(qp)
     }
 
-    /// The MTU becomes the smallest of `max_mtu`, the port's and the path's.
     fn start_qp(&self, key: ConnectionKey, max_mtu: ibv_mtu) -> Result<Path, Fault> {
         let connection = &self.connections[key];
         let start = || {
             let endpoint = connection.endpoint.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-            let port = self.pools[endpoint.name.pool].queues.device().port(connection.id.port())?;
-            endpoint.qp.start(&connection.id, max_mtu.min(port.active_mtu))
+            endpoint.qp.start(&connection.id, max_mtu)
         };
         start().map_err(|error| explain::lost(format!("cannot start the queue pair: {error}")))
     }
@@ -216,6 +214,8 @@ impl Rdma {
         let local = id.local_address().map(|local| format!(" from {}", local.ip()));
         let device = pool.queues.device().name();
         let origin = format!("rdma {device}:{}{}", id.port(), local.unwrap_or_default());
+        pool.adapter.set_home(path.home);
+        let can_read = path.reads.served > 0 && path.reads.issued > 0;
         // One packet of an InfiniBand link. With more, a pipeline's two ends take turns.
         let info = LinkInfo::new(text(id.peer_address()), origin, MAX_PACKET, 4096);
         let info = LinkInfo {
@@ -223,10 +223,17 @@ impl Rdma {
             probe: PROBE,
             exposure: Exposure::Fabric,
             service_level: Some(path.service_level),
+            reach: if can_read { Reach::Adapter(pool.adapter.clone()) } else { Reach::Messages },
             ..info
         };
         let opening = Box::new(Opening { ticket, info });
-        let adopt = Order::Adopt { name: *name, connection: key, qp: qp.clone(), opening };
+        let adopt = Order::Adopt {
+            name: *name,
+            connection: key,
+            qp: qp.clone(),
+            max_message: path.max_message,
+            opening,
+        };
         self.lanes[connection.lane].send(adopt);
         self.lanes.deliver(host);
     }

@@ -13,6 +13,7 @@ use slab::Slab;
 use verbline_core::transport::Ticket;
 
 use crate::{
+    lane::BoundWindow,
     mail::{ConnectionKey, QpName},
     verbs::{CmId, IdAddress, QueuePair},
 };
@@ -58,6 +59,8 @@ pub(super) struct Endpoint {
 pub(super) struct Connection {
     pub(super) stage: Stage,
     pub(super) lane: usize,
+    /// Those that were open when the lane released the QP.
+    pub(super) windows: Vec<BoundWindow>,
     /// A dial has none until its route is resolved.
     pub(super) endpoint: Option<Endpoint>,
     pub(super) id: Arc<CmId>,
@@ -85,6 +88,7 @@ impl Connections {
         let key = self.table.insert(Connection {
             stage,
             lane,
+            windows: Vec::new(),
             endpoint: None,
             id: Arc::new(id),
             last_receive_seen: false,

@@ -12,6 +12,7 @@ use super::{
     unwatch, watch,
 };
 use crate::{
+    adapter::RdmaAdapter,
     explain,
     greeting::Greeting,
     mail::{ConnectionKey, Notice, Order, PoolKey},
@@ -21,6 +22,7 @@ use crate::{
 
 pub(super) struct DeviceEntry {
     events: Subscription,
+    adapter: Arc<RdmaAdapter>,
     /// Its events can no longer be read.
     deaf: bool,
     /// It takes no new links, and goes with its last pool.
@@ -31,6 +33,7 @@ pub(super) struct DeviceEntry {
 /// happens on the control thread.
 pub(super) struct PoolEntry {
     pub(super) queues: Arc<Queues>,
+    pub(super) adapter: Arc<RdmaAdapter>,
     pub(super) budget: Arc<ReceiveBudget>,
     /// By QP number, with when that QP was made.
     pub(super) connections: FxHashMap<u32, (ConnectionKey, Moment)>,
@@ -49,7 +52,7 @@ impl PoolEntry {
 impl Rdma {
     /// The pool of `lane` on the device of `id`, made on first use.
     pub(super) fn pool_for(&mut self, id: &Arc<CmId>, lane: usize) -> Result<PoolKey, Fault> {
-        let device = self.device_for(id)?;
+        let (device, adapter) = self.device_for(id)?;
         let fits = |pool: &PoolEntry| pool.lane == lane && pool.is_on(device.id());
         if let Some((key, _)) = self.pools.iter().find(|(_, pool)| fits(pool) && !pool.retired) {
             return Ok(key);
@@ -61,6 +64,7 @@ impl Rdma {
         tracing::debug!(device = device.name(), lane, shape = ?pool.shape, "made an RDMA pool");
         self.pools.insert(PoolEntry {
             queues: pool.queues.clone(),
+            adapter,
             budget: Arc::new(ReceiveBudget::new(pool.shape.receive_buffers as u32)),
             connections: FxHashMap::default(),
             made: Moment::now(),
@@ -71,10 +75,10 @@ impl Rdma {
         Ok(key)
     }
 
-    fn device_for(&mut self, id: &Arc<CmId>) -> Result<Arc<Device>, Fault> {
+    fn device_for(&mut self, id: &Arc<CmId>) -> Result<(Arc<Device>, Arc<RdmaAdapter>), Fault> {
         match self.device_entry(id.context()) {
             Some(entry) if entry.retired => Err(explain::lost("the RDMA device is going away")),
-            Some(entry) => Ok(entry.events.device().clone()),
+            Some(entry) => Ok((entry.events.device().clone(), entry.adapter.clone())),
             None => self.open_device(id).map_err(|error| match error.kind() {
                 io::ErrorKind::Unsupported => explain::unavailable(error.to_string()),
                 _ => explain::cannot("open the RDMA device", error),
@@ -82,12 +86,18 @@ impl Rdma {
         }
     }
 
-    fn open_device(&mut self, id: &Arc<CmId>) -> io::Result<Arc<Device>> {
+    fn open_device(&mut self, id: &Arc<CmId>) -> io::Result<(Arc<Device>, Arc<RdmaAdapter>)> {
         let device = Device::open(id)?;
         let events = Subscription::new(device.clone(), self.notifier.clone())?;
         watch(&self.epoll, device.async_fd())?;
-        self.devices.push(DeviceEntry { events, deaf: false, retired: false });
-        Ok(device)
+        let adapter = RdmaAdapter::new(&device);
+        self.devices.push(DeviceEntry {
+            events,
+            adapter: adapter.clone(),
+            deaf: false,
+            retired: false,
+        });
+        Ok((device, adapter))
     }
 
     fn device_entry(&mut self, context: Option<ContextId>) -> Option<&mut DeviceEntry> {

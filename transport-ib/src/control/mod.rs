@@ -110,7 +110,7 @@ impl Rdma {
         match notice {
             Notice::EarlyData(key) => self.on_early_data(key),
             Notice::Draining(key) => self.on_draining(key, now),
-            Notice::Released(key) => self.on_released(key, now),
+            Notice::Released(key, windows) => self.on_released(key, windows, now),
             Notice::PoolFailed(pool, fault) => self.retire_pool(pool, &fault, host),
             Notice::Device(context, event, read) => {
                 self.on_async_event(context, event, read, now, host)

@@ -1,8 +1,8 @@
 //! Ending links.
 //!
 //! The lane releases a QP, after its last send has completed if it drains. Then: move the QP to
-//! the error state and disconnect, wait until it is done with the SRQ, empty the CQ, destroy it,
-//! and tell the lane that what its sends held is free.
+//! the error state and disconnect, wait until it is done with the SRQ, empty the CQ, destroy its
+//! windows and then it, and tell the lane that what its requests held is free.
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use verbline_core::transport::{Fault, Host};
 use super::{Rdma, WORK_LIMIT, connections::Stage};
 use crate::{
     explain,
+    lane::BoundWindow,
     mail::{ConnectionKey, Order},
 };
 
@@ -43,8 +44,14 @@ impl Rdma {
         self.connections.set_deadline(key, Some(now + DRAIN_TIME));
     }
 
-    pub(super) fn on_released(&mut self, key: ConnectionKey, now: Instant) {
+    pub(super) fn on_released(
+        &mut self,
+        key: ConnectionKey,
+        windows: Vec<BoundWindow>,
+        now: Instant,
+    ) {
         let connection = &mut self.connections[key];
+        connection.windows = windows;
         if let Stage::Draining = std::mem::replace(&mut connection.stage, Stage::Flushing) {
             self.lanes[connection.lane].draining_links -= 1;
         }
@@ -90,6 +97,7 @@ impl Rdma {
     /// Destroys the QP and then the id of a connection that the lane does not hold.
     pub(super) fn destroy(&mut self, key: ConnectionKey) -> Stage {
         let connection = self.connections.remove(key);
+        drop(connection.windows);
         if let Some(endpoint) = connection.endpoint {
             self.pools[endpoint.name.pool].connections.remove(&endpoint.name.number);
         }

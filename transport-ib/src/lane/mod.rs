@@ -2,6 +2,9 @@
 
 mod chain;
 mod links;
+mod outbox;
+mod transfer;
+mod windows;
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -10,9 +13,12 @@ use std::{
 };
 
 use slab::Slab;
-use verbline_core::transport::{Close, Doorbell, Events, Lane, LinkId};
+use verbline_core::transport::{
+    Close, Doorbell, Events, Lane, LinkId, View, WindowId, WindowKey, Work,
+};
 
 use self::links::Links;
+pub(crate) use self::windows::BoundWindow;
 use crate::{
     fork,
     mail::{Notifier, Order, PoolKey, QpName},
@@ -61,7 +67,7 @@ impl RdmaLane {
                 }
             }
         }
-        self.links.report_broken(events);
+        self.links.report_overdue(events);
     }
 
     fn place_of(&self, key: PoolKey) -> usize {
@@ -78,9 +84,9 @@ impl RdmaLane {
         match order {
             Order::AddPool(pool) => _ = self.pools.insert(pool),
             Order::RemovePool(key) => drop(self.pools.remove(self.place_of(key))),
-            Order::Adopt { name, connection, qp, opening } => {
+            Order::Adopt { name, connection, qp, max_message, opening } => {
                 let place = self.place_of(name.pool);
-                let link = self.links.adopt(place, connection, qp, opening);
+                let link = self.links.adopt(place, connection, qp, max_message, opening);
                 self.pools[place].add_link(name.number, link);
             }
             Order::Open(name) => self.links.open(self.link_of(name), events),
@@ -88,7 +94,8 @@ impl RdmaLane {
             Order::Sweep => {}
             Order::Forget(name) => {
                 let (place, link) = (self.place_of(name.pool), self.link_of(name));
-                self.pools[place].remove_link(name.number, self.links.forget(link));
+                let account = self.links.forget(&mut self.pools[place], link, events);
+                self.pools[place].remove_link(name.number, account);
             }
         }
     }
@@ -105,7 +112,7 @@ impl Lane for RdmaLane {
                 self.links.serve_waiters(place, pool, events);
             }
         }
-        if self.links.has_broken() {
+        if self.links.has_overdue() {
             self.sweep(events);
         }
     }
@@ -128,7 +135,7 @@ impl Lane for RdmaLane {
     }
 
     fn arm(&mut self) -> bool {
-        fork::in_child() || !self.links.has_broken() && self.pools.iter_mut().all(|(_, p)| p.arm())
+        fork::in_child() || !self.links.has_overdue() && self.pools.iter_mut().all(|(_, p)| p.arm())
     }
 
     fn maintain(&mut self, now: Instant, events: &mut dyn Events) {
@@ -162,6 +169,26 @@ impl Lane for RdmaLane {
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
+    }
+
+    fn open_window(&mut self, link: LinkId, view: View) -> Option<(WindowId, WindowKey)> {
+        if fork::in_child() {
+            return None;
+        }
+        self.links.open_window(&mut self.pools, link, view)
+    }
+
+    fn close_window(&mut self, window: WindowId, token: u64) {
+        if !fork::in_child() {
+            self.links.close_window(&mut self.pools, window, token);
+        }
+    }
+
+    /// Posts at once, so that `flush` has only packets to think of.
+    fn submit(&mut self, link: LinkId, token: u64, work: Work) {
+        if !fork::in_child() {
+            self.links.submit(&mut self.pools, link, token, work);
+        }
     }
 }
 

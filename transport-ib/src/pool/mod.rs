@@ -9,19 +9,21 @@ mod audit;
 mod receiver;
 mod send_budget;
 mod shape;
+mod spare_windows;
 mod work_id;
 
 use std::{fmt::Display, io, sync::Arc};
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 use verbline_core::transport::{Fault, LinkId};
-use verbline_ib_sys::{IBV_WC_SUCCESS, ibv_wc};
+use verbline_ib_sys::{IBV_WC_RECV, IBV_WC_SUCCESS, ibv_sge, ibv_wc};
 
-use self::{audit::Audit, receiver::Receiver, work_id::WorkId};
+use self::{audit::Audit, receiver::Receiver, spare_windows::SpareWindows, work_id::WorkId};
 pub(crate) use self::{
     send_budget::{Account, Need, SendBudget},
     shape::{MAX_PACKET, Shape},
-    work_id::SendId,
+    work_id::{Checkpoint, SendId},
 };
 use crate::{
     explain,
@@ -36,8 +38,10 @@ pub(crate) const BATCH: usize = 32;
 pub(crate) enum Completion<'a> {
     Received(LinkId, &'a [u8]),
     Sent(SendId),
+    Reached(Checkpoint),
     ReceiveFailed(LinkId),
     SendFailed(SendId),
+    OneSidedFailed(LinkId),
     /// A receive on a QP that never became a link.
     Stray,
 }
@@ -47,6 +51,9 @@ pub(crate) struct Pool {
     pub(crate) shape: Shape,
     pub(crate) queues: Arc<Queues>,
     pub(crate) budget: SendBudget,
+    pub(crate) spare_windows: SpareWindows,
+    /// The words that await the result of an atomic. Each of those holds a slot too.
+    results: Slab<()>,
     receiver: Receiver,
     /// By QP number: on an SRQ, nothing else says whose a receive is.
     links: FxHashMap<u32, LinkId>,
@@ -99,6 +106,8 @@ impl Pool {
             key,
             shape,
             budget: SendBudget::new(shape),
+            spare_windows: SpareWindows::default(),
+            results: Slab::new(),
             receiver: Receiver::new(queues.clone(), shape)?,
             queues,
             links: FxHashMap::default(),
@@ -148,20 +157,24 @@ impl Pool {
     #[inline]
     pub(crate) fn next_completion(&mut self) -> Option<Completion<'_>> {
         let completion = self.completions.get(self.unhandled.next()?)?;
-        let &ibv_wc { wr_id, status, qp_num, byte_len, .. } = completion;
+        let &ibv_wc { wr_id, status, opcode, qp_num, byte_len, .. } = completion;
         Some(match (WorkId::unpack(wr_id), status) {
             (WorkId::Send(send), IBV_WC_SUCCESS) => Completion::Sent(send),
             (WorkId::Send(send), _) => Completion::SendFailed(send),
+            (WorkId::OneSided(checkpoint), IBV_WC_SUCCESS) => Completion::Reached(checkpoint),
+            (WorkId::OneSided(checkpoint), _) => Completion::OneSidedFailed(checkpoint.link),
             (WorkId::Receive { buffer }, _) => {
                 if self.audit.is_some() {
                     self.audit_receive(buffer, qp_num);
                 }
                 // SAFETY: the buffer has just completed.
                 let bytes = unsafe { self.receiver.take(buffer, byte_len as usize) };
-                match (self.links.get(&qp_num), status) {
-                    (Some(&link), IBV_WC_SUCCESS) => Completion::Received(link, bytes),
-                    (Some(&link), _) => Completion::ReceiveFailed(link),
-                    (None, _) => Completion::Stray,
+                // A write with immediate data takes a buffer too, and leaves an older packet in it.
+                let is_packet = (status, opcode) == (IBV_WC_SUCCESS, IBV_WC_RECV);
+                match self.links.get(&qp_num) {
+                    Some(&link) if is_packet => Completion::Received(link, bytes),
+                    Some(&link) => Completion::ReceiveFailed(link),
+                    None => Completion::Stray,
                 }
             }
         })
@@ -203,6 +216,21 @@ impl Pool {
         self.queues.memory().start().wrapping_add(self.shape.send_offset(buffer))
     }
 
+    /// Lends a word to an atomic that has booked a slot.
+    pub(crate) fn lend_result(&mut self) -> (usize, ibv_sge) {
+        let word = self.results.insert(());
+        (word, self.queues.memory().word(self.shape.result_offset(word)))
+    }
+
+    /// # Safety
+    ///
+    /// The atomic that was lent `word` has completed, or its QP is destroyed.
+    pub(crate) unsafe fn take_result(&mut self, word: usize) -> u64 {
+        self.results.remove(word);
+        // SAFETY: the caller vouches that the adapter is done with it.
+        unsafe { self.queues.memory().read_word(self.shape.result_offset(word)) }
+    }
+
     /// Returns whether it is safe to sleep. A notification covers only later completions, so the
     /// CQ is polled once more after the request.
     pub(crate) fn arm(&mut self) -> bool {
@@ -235,5 +263,12 @@ impl SendId {
     #[inline]
     pub(crate) fn work_id(self) -> u64 {
         WorkId::Send(self).pack()
+    }
+}
+
+impl Checkpoint {
+    #[inline]
+    pub(crate) fn work_id(self) -> u64 {
+        WorkId::OneSided(self).pack()
     }
 }

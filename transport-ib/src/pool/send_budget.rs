@@ -23,6 +23,8 @@ pub(crate) struct Account {
     /// The period of its last signalled send.
     period: u8,
     wait: Wait,
+    /// It waits, or waited, to send a packet, and not only for its one-sided work.
+    pub(crate) refused_a_packet: bool,
 }
 
 #[derive(Default, PartialEq)]
@@ -110,8 +112,7 @@ impl SendBudget {
             self.refuse(link, account);
             return None;
         }
-        account.slots += 1;
-        self.free_slots -= 1;
+        self.book(account);
 
         if need == Need::Inline
             && account.unsignalled + 1 < SIGNAL_EVERY
@@ -127,14 +128,44 @@ impl SendBudget {
             account.buffers += 1;
             self.holders[usize::from(buffer)] = Some(link);
         }
+        Some(SendId { link, buffer, slots: self.cover(account) + 1 })
+    }
+
+    /// Books a one-sided request, if the pool would then still let the link send `spare` packets.
+    /// A signalled request must follow it, or be it, in the same post.
+    #[inline]
+    pub(crate) fn take_slot(&mut self, account: &mut Account, spare: u8) -> bool {
+        let has_slot =
+            account.slots < SEND_DEPTH && usize::from(account.slots + 2 * spare) < self.free_slots;
+        if has_slot {
+            self.book(account);
+        }
+        has_slot
+    }
+
+    #[inline]
+    fn book(&mut self, account: &mut Account) {
+        account.slots += 1;
+        self.free_slots -= 1;
+    }
+
+    /// Call for each signalled request. Returns the unsignalled packets whose slots it will free.
+    #[inline]
+    pub(crate) fn cover(&mut self, account: &mut Account) -> u8 {
         let covered = std::mem::take(&mut account.unsignalled);
         self.unsignalled_allowance += usize::from(covered);
         account.period = self.period;
-        Some(SendId { link, buffer, slots: covered + 1 })
+        covered
     }
 
     #[cold]
     fn refuse(&mut self, link: LinkId, account: &mut Account) {
+        account.refused_a_packet = true;
+        self.wait(link, account);
+    }
+
+    /// Has the link come out of [`next_waiter`](Self::next_waiter) in due course.
+    pub(crate) fn wait(&mut self, link: LinkId, account: &mut Account) {
         match account.wait {
             Wait::None if account.slots > account.unsignalled => account.wait = Wait::OwnCompletion,
             Wait::None => self.enqueue(link, account),

@@ -41,7 +41,12 @@ impl Shape {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        (self.receive_buffers + self.send_buffers) * STRIDE
+        self.result_offset(self.send_slots)
+    }
+
+    /// After the buffers comes a word for the result of an atomic in each send slot.
+    pub(crate) fn result_offset(&self, word: usize) -> usize {
+        (self.receive_buffers + self.send_buffers) * STRIDE + word * size_of::<u64>()
     }
 
     pub(crate) fn completions(&self) -> usize {

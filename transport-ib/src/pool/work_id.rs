@@ -11,6 +11,7 @@ const NO_BUFFER: u16 = u16::MAX;
 pub(crate) enum WorkId {
     Receive { buffer: u16 },
     Send(SendId),
+    OneSided(Checkpoint),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +24,23 @@ pub(crate) struct SendId {
     pub(crate) slots: u8,
 }
 
+/// What the success of a one-sided request means. An unsignalled one has only its link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Checkpoint {
+    pub(crate) link: LinkId,
+    /// As in [`SendId`].
+    pub(crate) slots: u8,
+    /// The part of the link's load that has passed.
+    pub(crate) load: u8,
+    /// It is the last request of something that core waits for.
+    pub(crate) is_last: bool,
+}
+
 impl WorkId {
     const SEND: u64 = 1 << 24;
+    /// Set together with `SEND`, so that one test still finds a receive.
+    const ONE_SIDED: u64 = 1 << 25;
+    const LAST: u64 = 1 << 8;
 
     #[inline]
     pub(crate) fn pack(self) -> u64 {
@@ -33,6 +49,10 @@ impl WorkId {
             Self::Send(SendId { link, buffer, slots }) => {
                 let buffer = buffer.unwrap_or(NO_BUFFER);
                 u64::from(link) << 32 | Self::SEND | u64::from(slots) << 16 | u64::from(buffer)
+            }
+            Self::OneSided(Checkpoint { link, slots, load, is_last }) => {
+                let flags = Self::SEND | Self::ONE_SIDED | if is_last { Self::LAST } else { 0 };
+                u64::from(link) << 32 | flags | u64::from(slots) << 16 | u64::from(load)
             }
         }
     }
@@ -43,7 +63,11 @@ impl WorkId {
         if bits & Self::SEND == 0 {
             return Self::Receive { buffer };
         }
-        let buffer = (buffer != NO_BUFFER).then_some(buffer);
-        Self::Send(SendId { link: (bits >> 32) as LinkId, buffer, slots: (bits >> 16) as u8 })
+        let (link, slots) = ((bits >> 32) as LinkId, (bits >> 16) as u8);
+        if bits & Self::ONE_SIDED != 0 {
+            let (load, is_last) = (bits as u8, bits & Self::LAST != 0);
+            return Self::OneSided(Checkpoint { link, slots, load, is_last });
+        }
+        Self::Send(SendId { link, buffer: (buffer != NO_BUFFER).then_some(buffer), slots })
     }
 }

@@ -14,7 +14,7 @@ use socket2::SockAddr;
 use verbline_ib_sys::*;
 
 use super::{
-    ContextId, Owned, QueuePair, check, interfaces,
+    ContextId, Owned, QueuePair, ReadDepths, check, interfaces,
     queue_pair::{RETRIES, RNR_RETRIES},
     set_nonblocking,
 };
@@ -177,6 +177,12 @@ impl CmId {
         self.fields().port_num
     }
 
+    /// The local GID, once there is a route.
+    pub(super) fn gid(&self) -> ibv_gid {
+        // SAFETY: the union has this one member.
+        unsafe { self.fields().route.addr.addr.ibaddr.sgid }
+    }
+
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
         // SAFETY: the storage spans the whole union.
         socket_address(unsafe { &self.fields().route.addr.__bindgen_anon_1.src_storage })
@@ -246,23 +252,31 @@ impl CmId {
     }
 
     pub(crate) fn connect(&self, qp: &QueuePair, greeting: Greeting) -> io::Result<()> {
-        self.offer(self.api().rdma_connect, qp, greeting)
+        self.offer(self.api().rdma_connect, qp, qp.read_depths(), greeting)
     }
 
-    pub(crate) fn accept(&self, qp: &QueuePair, greeting: Greeting) -> io::Result<()> {
-        self.offer(self.api().rdma_accept, qp, greeting)
+    pub(crate) fn accept(
+        &self,
+        qp: &QueuePair,
+        reads: ReadDepths,
+        greeting: Greeting,
+    ) -> io::Result<()> {
+        self.offer(self.api().rdma_accept, qp, reads, greeting)
     }
 
     fn offer(
         &self,
         connect_or_accept: unsafe extern "C" fn(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int,
         qp: &QueuePair,
+        reads: ReadDepths,
         greeting: Greeting,
     ) -> io::Result<()> {
         let greeting = greeting.encode();
         let mut parameters = rdma_conn_param {
             private_data: greeting.as_ptr().cast(),
             private_data_len: greeting.len() as u8,
+            responder_resources: reads.served,
+            initiator_depth: reads.issued,
             retry_count: RETRIES,
             rnr_retry_count: RNR_RETRIES,
             srq: 1,

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::CStr,
-    io,
+    fs, io,
     num::NonZeroUsize,
     os::fd::BorrowedFd,
     sync::{Arc, Mutex},
@@ -97,6 +97,30 @@ impl Device {
     pub(crate) fn is_soft_roce(&self) -> bool {
         const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
         self.attributes.vendor_id == SOFT_ROCE_VENDOR
+    }
+
+    /// Whether it has windows of type 2, which serve one QP each.
+    pub(crate) fn has_windows(&self) -> bool {
+        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        self.attributes.device_cap_flags & type_2 != 0 && self.operations().alloc_mw.is_some()
+    }
+
+    pub(crate) fn claims_atomics(&self) -> bool {
+        self.attributes.atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    /// Whether a registration hides whole pages from a forked child, or else needs them hidden.
+    pub(crate) fn fork_needs_whole_pages(&self) -> bool {
+        // SAFETY: no preconditions.
+        unsafe { (self.api.ibv_is_fork_initialized)() != IBV_FORK_UNNEEDED }
+    }
+
+    pub(crate) fn numa_node(&self) -> Option<u32> {
+        // SAFETY: the context keeps its device, whose path is a C string.
+        let path = unsafe { CStr::from_ptr((*(*self.context()).device).ibdev_path.as_ptr()) };
+        // A software device has no such file, and a host of one node says -1.
+        let node = fs::read_to_string(format!("{}/device/numa_node", path.to_str().ok()?)).ok()?;
+        node.trim().parse().ok()
     }
 
     pub(crate) fn port(&self, port: u8) -> io::Result<ibv_port_attr> {

@@ -11,16 +11,20 @@ mod memory;
 mod moment;
 mod queue_pair;
 mod queues;
+mod requests;
+mod window;
 
 use std::{ffi::c_int, io, os::fd::BorrowedFd, ptr::NonNull};
 
 pub(crate) use async_events::{AsyncEvent, Subscription};
 pub(crate) use cm::{CmEvent, CmId, EventChannel, IdAddress};
 pub(crate) use device::{ContextId, Device};
-pub(crate) use memory::{Registered, memlock_limit, registered_bytes};
+pub(crate) use memory::{MemoryRegion, Registered, Windows, memlock_limit, registered_bytes};
 pub(crate) use moment::Moment;
-pub(crate) use queue_pair::{MAX_INLINE, Path, QueuePair, SEND_DEPTH};
+pub(crate) use queue_pair::{Home, MAX_INLINE, Path, QueuePair, ReadDepths, SEND_DEPTH};
 pub(crate) use queues::Queues;
+pub(crate) use requests::{Direction, Requests};
+pub(crate) use window::{MAX_WINDOW, Window};
 
 use crate::fork;
 

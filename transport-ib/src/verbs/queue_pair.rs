@@ -1,7 +1,7 @@
-//! A reliable-connected QP on a shared receive queue.
+//! A reliable-connected QP.
 //!
-//! rdma_cm's own QPs start with remote writes enabled and wait 655 ms after an empty SRQ. So we
-//! take only the path from it, and choose the other attributes here.
+//! rdma_cm's own QPs wait 655 ms after an empty SRQ, and take seconds to fail. So we take only
+//! the path from it, and choose the other attributes here.
 
 use std::{ffi::c_int, io, ptr, sync::Arc};
 
@@ -31,6 +31,23 @@ const RNR_TIMER: u8 = 12;
 pub(crate) struct Path {
     pub(crate) mtu: ibv_mtu,
     pub(crate) service_level: u8,
+    pub(crate) reads: ReadDepths,
+    pub(crate) max_message: u32,
+    pub(crate) home: Home,
+}
+
+/// How many reads and atomics may be in flight each way.
+#[derive(Clone, Copy)]
+pub(crate) struct ReadDepths {
+    pub(crate) served: u8,
+    pub(crate) issued: u8,
+}
+
+/// The way from a port to itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Home {
+    address: ibv_ah_attr,
+    pkey_index: u16,
 }
 
 pub(crate) struct QueuePair {
@@ -58,12 +75,14 @@ impl QueuePair {
         let mut attributes = ibv_qp_init_attr {
             send_cq: queues.cq.as_ptr(),
             recv_cq: queues.cq.as_ptr(),
-            srq: queues.srq.as_ptr(),
+            srq: queues.srq(),
             cap: ibv_qp_cap {
                 max_send_wr: SEND_DEPTH.into(),
                 max_send_sge: 1,
+                // Not every adapter makes an empty receive queue.
+                max_recv_wr: queues.srq().is_null().into(),
+                max_recv_sge: queues.srq().is_null().into(),
                 max_inline_data,
-                ..Default::default()
             },
             qp_type: IBV_QPT_RC,
             ..Default::default()
@@ -86,27 +105,86 @@ impl QueuePair {
         self.max_inline
     }
 
-    /// Takes a new QP to ready-to-send on the path of `id`.
+    /// The most that the device allows, and that the send queue could use.
+    pub(crate) fn read_depths(&self) -> ReadDepths {
+        let device = self.queues.device().attributes();
+        let usable = |limit: c_int| limit.clamp(0, SEND_DEPTH.into()) as u8;
+        ReadDepths {
+            served: usable(device.max_qp_rd_atom),
+            issued: usable(device.max_qp_init_rd_atom),
+        }
+    }
+
+    /// Takes a new QP to ready-to-send on the path of `id`. The MTU becomes the smallest of
+    /// `max_mtu`, the port's and the path's.
     pub(crate) fn start(&self, id: &CmId, max_mtu: ibv_mtu) -> io::Result<Path> {
-        let (mut mtu, mut service_level) = (max_mtu, 0);
-        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
-            let (mut attributes, mask) = id.qp_attributes(state)?;
-            if state == IBV_QPS_RTR {
-                mtu = mtu.min(attributes.path_mtu);
-                service_level = attributes.ah_attr.sl;
-            }
+        let (port, most) = (self.queues.device().port(id.port())?, self.read_depths());
+        let init = id.qp_attributes(IBV_QPS_INIT)?;
+        let (mut rtr, mut rts) = (id.qp_attributes(IBV_QPS_RTR)?, id.qp_attributes(IBV_QPS_RTS)?);
+        let mtu = max_mtu.min(port.active_mtu).min(rtr.0.path_mtu);
+        // rdma_cm gives the depths that mirror the peer's.
+        let served = rtr.0.max_dest_rd_atomic.min(most.served);
+        let issued = rts.0.max_rd_atomic.min(most.issued);
+        (rtr.0.path_mtu, rtr.0.max_dest_rd_atomic, rts.0.max_rd_atomic) = (mtu, served, issued);
+        self.go_through([init, rtr, rts])?;
+
+        let mut address = rtr.0.ah_attr;
+        (address.dlid, address.grh.dgid) = (port.lid | u16::from(address.src_path_bits), id.gid());
+        Ok(Path {
+            mtu,
+            service_level: address.sl,
+            reads: ReadDepths { served, issued },
+            max_message: port.max_msg_sz,
+            home: Home { address, pkey_index: init.0.pkey_index },
+        })
+    }
+
+    /// Takes a new QP to ready-to-send, as its own peer.
+    pub(crate) fn start_alone(&self, home: Home) -> io::Result<()> {
+        let attributes = ibv_qp_attr {
+            port_num: home.address.port_num,
+            pkey_index: home.pkey_index,
+            ah_attr: home.address,
+            path_mtu: IBV_MTU_256,
+            dest_qp_num: self.number(),
+            max_dest_rd_atomic: 1,
+            max_rd_atomic: 1,
+            ..Default::default()
+        };
+        let step = |qp_state, mask| {
+            (ibv_qp_attr { qp_state, ..attributes }, (IBV_QP_STATE | mask) as c_int)
+        };
+        let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.go_through([
+            step(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+            step(IBV_QPS_RTR, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+            step(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC),
+        ])
+    }
+
+    fn go_through(&self, steps: [(ibv_qp_attr, c_int); 3]) -> io::Result<()> {
+        steps.into_iter().try_for_each(|(mut attributes, mask)| {
             // The mask picks those that belong to this step.
-            attributes.qp_access_flags = 0;
-            attributes.max_dest_rd_atomic = 0;
-            attributes.max_rd_atomic = 0;
-            attributes.path_mtu = mtu;
+            attributes.qp_access_flags = self.remote_access();
             attributes.min_rnr_timer = RNR_TIMER;
             attributes.timeout = ACK_TIMEOUT;
             attributes.retry_cnt = RETRIES;
             attributes.rnr_retry = RNR_RETRIES;
-            self.modify(attributes, mask)?;
+            self.modify(attributes, mask)
+        })
+    }
+
+    /// The flags alone give a peer nothing: it also needs a key, no region of the domain has one,
+    /// and that of a window works only on the QP that it is bound to.
+    fn remote_access(&self) -> ibv_access_flags {
+        let device = self.queues.device();
+        let copies = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+        match (device.has_windows(), device.claims_atomics()) {
+            (false, _) => 0,
+            (true, false) => copies,
+            (true, true) => copies | IBV_ACCESS_REMOTE_ATOMIC,
         }
-        Ok(Path { mtu, service_level })
     }
 
     /// Moves the QP to the error state, which flushes its sends.

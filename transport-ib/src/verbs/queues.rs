@@ -7,7 +7,7 @@ use verbline_ib_sys::*;
 use super::{Device, Owned, Registered, check, set_nonblocking};
 
 pub(crate) struct Queues {
-    pub(super) srq: Owned<ibv_srq>,
+    srq: Option<Owned<ibv_srq>>,
     pub(super) cq: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
     memory: Registered,
@@ -16,7 +16,8 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    /// The interrupts of different lanes go to different completion vectors.
+    /// The interrupts of different lanes go to different completion vectors. With no
+    /// `receives` there is no SRQ.
     pub(crate) fn new(
         device: &Arc<Device>,
         lane: usize,
@@ -40,8 +41,11 @@ impl Queues {
             let cq =
                 (api.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), vector);
             let cq = Owned::new(cq, api.ibv_destroy_cq)?;
-            let srq = (api.ibv_create_srq)(device.pd.as_ptr(), &mut srq_attributes);
-            let srq = Owned::new(srq, api.ibv_destroy_srq)?;
+            let srq = (receives > 0).then(|| {
+                let srq = (api.ibv_create_srq)(device.pd.as_ptr(), &mut srq_attributes);
+                Owned::new(srq, api.ibv_destroy_srq)
+            });
+            let srq = srq.transpose()?;
             Self { srq, cq, channel, memory, device: device.clone(), poll_cq }
         };
         set_nonblocking(queues.fd())?;
@@ -57,9 +61,14 @@ impl Queues {
         &self.memory
     }
 
+    /// Null if there is none.
+    pub(super) fn srq(&self) -> *mut ibv_srq {
+        self.srq.as_ref().map_or(ptr::null_mut(), Owned::as_ptr)
+    }
+
     /// Whether the CQ or the SRQ is at `address`.
     pub(crate) fn has_queue_at(&self, address: usize) -> bool {
-        [self.cq.as_ptr().addr(), self.srq.as_ptr().addr()].contains(&address)
+        [self.cq.as_ptr().addr(), self.srq().addr()].contains(&address)
     }
 
     /// Readable once a requested notification has fired.
@@ -99,10 +108,11 @@ impl Queues {
 
     /// # Safety
     ///
-    /// `first` starts a valid chain, whose buffers are the adapter's until they complete.
+    /// There is an SRQ, and `first` starts a valid chain, whose buffers are the adapter's until
+    /// they complete.
     pub(crate) unsafe fn post_receives(&self, first: *mut ibv_recv_wr) -> io::Result<()> {
         let post = self.device.operations().post_srq_recv.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the SRQ is live, and the caller vouches for the chain.
-        check(unsafe { post(self.srq.as_ptr(), first, &mut ptr::null_mut()) })
+        check(unsafe { post(self.srq(), first, &mut ptr::null_mut()) })
     }
 }

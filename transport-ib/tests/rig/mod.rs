@@ -1,6 +1,7 @@
 //! Drives the transport through its seam, as core does, and records what it reports.
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
+mod memory;
 mod trials;
 
 use std::{
@@ -10,8 +11,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use memory::*;
 use rustix::event::{PollFd, PollFlags, poll};
-pub use trials::{run, run_in_lab};
+pub use trials::{Test, in_lab, run, run_in_lab};
 use verbline_core::transport::*;
 use verbline_ib::{Options, Rdma};
 
@@ -32,6 +34,7 @@ pub struct Record {
 pub struct Log {
     pub opened: Vec<LinkId>,
     pub links: HashMap<LinkId, Record>,
+    pub completed: HashMap<u64, Result<u64, Fault>>,
 }
 
 impl Log {
@@ -59,6 +62,10 @@ impl Events for Log {
 
     fn closed(&mut self, link: LinkId, fault: Fault) {
         self.live(link).closed = Some(fault);
+    }
+
+    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
+        assert!(self.completed.insert(token, outcome).is_none(), "{token} completed twice");
     }
 }
 
@@ -95,7 +102,10 @@ pub struct Node {
 impl Node {
     pub fn new(sources: &[&str], pool_bytes: Option<usize>) -> Self {
         let sources = sources.iter().map(|source| source.parse().unwrap()).collect();
-        let mut transport = Rdma::new(Options { sources, pool_bytes }).unwrap();
+        Self::on(Rdma::new(Options { sources, pool_bytes }).unwrap())
+    }
+
+    pub fn on(mut transport: Rdma) -> Self {
         let (lane, log) = (transport.add_lane().unwrap(), Log::default());
         let engine = Engine { lane, log, hints: Vec::new(), failed_dials: Vec::new(), busy: false };
         Self { engine, transport }

@@ -15,9 +15,13 @@ macro_rules! tests {
     ($($test:ident),* $(,)?) => { &[$((stringify!($test), $test as fn())),*] };
 }
 
+pub fn in_lab() -> bool {
+    env::var_os("VERBLINE_LAB").is_some()
+}
+
 /// Reports the tests as ignored outside the lab's guest, whose addresses they use.
 pub fn run_in_lab(tests: &[Test]) {
-    run(tests, |_| env::var_os("VERBLINE_LAB").is_some(), |_, _| {});
+    run(tests, |_| in_lab(), |_, _| {});
 }
 
 pub fn run(tests: &[Test], can_run: impl Fn(&str) -> bool, prepare: impl Fn(&str, &mut Command)) {

@@ -12,6 +12,8 @@ use crate::{
 
 pub(crate) fn context_ops() -> ibv_context_ops {
     ibv_context_ops {
+        alloc_mw: Some(alloc_mw),
+        dealloc_mw: Some(dealloc_mw),
         poll_cq: Some(poll_cq),
         req_notify_cq: Some(req_notify_cq),
         post_send: Some(post_send),
@@ -35,6 +37,7 @@ pub(super) extern "C" fn ibv_wc_status_str(status: ibv_wc_status) -> *const c_ch
         IBV_WC_LOC_LEN_ERR => c"local length error",
         IBV_WC_LOC_PROT_ERR => c"local protection error",
         IBV_WC_WR_FLUSH_ERR => c"Work Request Flushed Error",
+        IBV_WC_MW_BIND_ERR => c"memory management operation error",
         IBV_WC_REM_INV_REQ_ERR => c"remote invalid request error",
         IBV_WC_REM_ACCESS_ERR => c"remote access error",
         IBV_WC_REM_OP_ERR => c"remote operation error",
@@ -123,6 +126,14 @@ entry_points! {
 
     fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
         error_number(call(mr, World::dereg_mr))
+    }
+
+    fn alloc_mw(pd: *mut ibv_pd, kind: ibv_mw_type) -> *mut ibv_mw {
+        or_null(call(pd, |world, pd| world.alloc_mw(pd, kind)))
+    }
+
+    fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
+        error_number(call(mw, World::dealloc_mw))
     }
 
     fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {

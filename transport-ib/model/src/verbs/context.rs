@@ -17,7 +17,6 @@ pub(crate) const PORT: u8 = 1;
 /// The reads that a QP may have in flight, each way.
 pub(crate) const MAX_READS: u8 = 16;
 pub(crate) const MAX_SEGMENTS: u32 = 30;
-pub(super) const MAX_MESSAGE: usize = 1 << 30;
 pub(super) const COMPLETION_VECTORS: c_int = 8;
 
 /// What an async event is about.
@@ -141,12 +140,16 @@ impl World {
         self.attempt_on(context, Verb::QueryDevice)?;
         let guid = guid_of(self.contexts[context].device).to_be();
         let (depth, many) = (self.config.max_queue_depth as c_int, 1 << 23);
+        let windows = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        let windows = if self.config.windows { windows } else { 0 };
         Ok(ibv_device_attr {
             node_guid: guid,
             sys_image_guid: guid,
             max_mr_size: u64::MAX,
             page_size_cap: !(PAGE as u64 - 1),
-            device_cap_flags: IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT,
+            device_cap_flags: IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_PORT_ACTIVE_EVENT | windows,
+            atomic_cap: if self.config.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
+            max_mw: if self.config.windows { many } else { 0 },
             max_qp: many,
             max_cq: many,
             max_mr: many,
@@ -181,7 +184,7 @@ impl World {
             phys_state: if up { LINK_UP } else { POLLING },
             max_mtu: IBV_MTU_4096,
             active_mtu: IBV_MTU_4096,
-            max_msg_sz: MAX_MESSAGE as u32,
+            max_msg_sz: self.config.max_message,
             gid_tbl_len: 1,
             pkey_tbl_len: 1,
             lid: lid_of(device),
@@ -222,7 +225,8 @@ impl World {
 
     pub fn dealloc_pd(&mut self, pd: PdKey) -> Outcome {
         if self.pds[pd].children > 0 {
-            return Rule::TeardownOrder.refuse(libc::EBUSY, "a PD still has regions or queues");
+            return Rule::TeardownOrder
+                .refuse(libc::EBUSY, "a PD still has regions, windows or queues");
         }
         let pd = self.pds.remove(pd).expect("indexed above");
         self.bury(pd.handle, ());

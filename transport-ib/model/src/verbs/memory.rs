@@ -5,6 +5,7 @@ use std::{ops::Range, ptr, slice};
 use rustix::mm::{MsyncFlags, msync};
 use verbline_ib_sys::*;
 
+use super::{window::overlap, wire::Change};
 use crate::{
     Rule, Verb,
     breach::{Outcome, fail, require},
@@ -26,6 +27,7 @@ pub(crate) struct Region {
     locked_bytes: usize,
     /// Segments of posted requests that lie in this region.
     loans: usize,
+    pub(super) windows: usize,
 }
 
 impl MrKey {
@@ -68,6 +70,20 @@ impl Span {
         // SAFETY: the bytes are registered with write access, and `data` is the model's own.
         unsafe { ptr::copy_nonoverlapping(data.as_ptr(), self.pointer(), data.len()) }
     }
+
+    /// Returns the old value of a word. As through one adapter, it is atomic only with its like.
+    pub fn change(&self, change: Change) -> u64 {
+        let mut bytes = Vec::new();
+        self.read_into(&mut bytes);
+        let old = u64::from_ne_bytes(bytes.try_into().expect("an atomic has 8 bytes"));
+        let new = match change {
+            Change::Add(addend) => old.wrapping_add(addend),
+            Change::Swap { expected, new } if expected == old => new,
+            Change::Swap { .. } => old,
+        };
+        self.write(&new.to_ne_bytes());
+        old
+    }
 }
 
 /// What the adapter does with a request's buffers.
@@ -88,6 +104,12 @@ pub(super) struct Loan {
     counted: bool,
     /// What the first bytes held at the post.
     image: Vec<u8>,
+}
+
+impl Loan {
+    pub fn touches(&self, bytes: &Range<usize>) -> bool {
+        self.segments.iter().any(|segment| overlap(&range_of(segment), bytes))
+    }
 }
 
 fn range_of(segment: &ibv_sge) -> Range<usize> {
@@ -130,12 +152,17 @@ impl World {
         let handle = Handle::new(public, self.origin(process), key);
         let pointer = handle.pointer();
         self.pds[pd].children += 1;
-        let region = Region { handle, context, pd, bytes, access, locked_bytes, loans: 0 };
+        let region =
+            Region { handle, context, pd, bytes, access, locked_bytes, loans: 0, windows: 0 };
         self.regions.insert(key, region);
         Ok(pointer)
     }
 
     pub fn dereg_mr(&mut self, key: MrKey) -> Outcome {
+        if self.regions[&key].windows > 0 {
+            return Rule::TeardownOrder
+                .refuse(libc::EBUSY, "a region still has windows bound to it");
+        }
         let region = self.regions.remove(&key).expect("a live handle has an object");
         let super::Context { process, dead, .. } = self.contexts[region.context];
         if region.loans > 0 && !dead {
@@ -151,7 +178,13 @@ impl World {
         Ok(())
     }
 
-    fn span(&self, pd: PdKey, key: MrKey, bytes: Range<usize>, access: u32) -> Option<Span> {
+    pub(super) fn span(
+        &self,
+        pd: PdKey,
+        key: MrKey,
+        bytes: Range<usize>,
+        access: u32,
+    ) -> Option<Span> {
         let region = self.regions.get(&key)?;
         let within = region.bytes.start <= bytes.start && bytes.end <= region.bytes.end;
         let allowed = region.pd == pd && region.access & access == access;
@@ -159,12 +192,17 @@ impl World {
     }
 
     /// The bytes that a peer asks for, if it may have them. An empty range needs no key.
-    pub(super) fn remote_span(&self, pd: PdKey, remote: ibv_sge, access: u32) -> Option<Span> {
-        let key = MrKey::of(remote.lkey);
+    pub(super) fn remote_span(&self, qp: QpKey, remote: ibv_sge, access: u32) -> Option<Span> {
+        let (pd, key, bytes) = (self.qps[qp].pd, MrKey::of(remote.lkey), range_of(&remote));
         if remote.length == 0 {
             return Some(Span(0..0));
         }
-        self.span(pd, key, range_of(&remote), access).filter(|_| key.rkey() == remote.lkey)
+        if let Some(window) = self.binding_of(qp, remote.lkey) {
+            let within = window.bytes.start <= bytes.start && bytes.end <= window.bytes.end;
+            let allowed = within && window.access & access == access;
+            return self.span(pd, window.region, bytes, 0).filter(|_| allowed);
+        }
+        self.span(pd, key, bytes, access).filter(|_| key.rkey() == remote.lkey)
     }
 
     fn local_span(&self, loan: &Loan, segment: &ibv_sge) -> Option<Span> {
@@ -242,18 +280,30 @@ impl World {
             }
         }
         match loan.role {
-            Role::Source => loan.image = self.gather(loan, 0..loan.len).unwrap_or_default(),
+            Role::Source | Role::ReadTarget => {
+                loan.image = self.gather(loan, 0..loan.len).unwrap_or_default()
+            }
             Role::Receive => {
                 loan.image = vec![POISON; loan.len.min(WATCHED_HEAD)];
                 self.scatter(loan, 0, &loan.image);
             }
-            Role::ReadTarget => {}
         }
+    }
+
+    /// Whether a read's `data` would land on bytes that were written while it was posted. Another
+    /// read of the same data does not count.
+    pub(super) fn would_overwrite(&self, loan: &Loan, offset: usize, data: &[u8]) -> bool {
+        let part = offset..offset + data.len();
+        let Some(image) = loan.image.get(part.clone()) else { return false };
+        let now = self.gather(loan, part).filter(|now| now != image).unwrap_or_default();
+        now.iter().zip(image).zip(data).any(|((now, old), new)| now != old && now != new)
     }
 
     /// Checks, as its completion is polled, that a request's buffers were left alone.
     pub(super) fn check_untouched(&mut self, loan: &Loan, wr_id: u64) {
-        if self.gather(loan, 0..loan.image.len()).is_some_and(|now| now != loan.image) {
+        if loan.role != Role::ReadTarget
+            && self.gather(loan, 0..loan.image.len()).is_some_and(|now| now != loan.image)
+        {
             let detail = format!("the buffer of request {wr_id:#x} changed while it was posted");
             self.breach(self.owner_of(loan), Rule::BufferReused, detail);
         }

@@ -48,9 +48,18 @@ pub(crate) struct Qp {
     /// When the last packet that this QP sent arrives. The next may not overtake it.
     pub(super) last_arrival: Duration,
     pub(super) unpolled: usize,
+    /// The windows that are bound to it.
+    pub(super) windows: usize,
     pub async_events: Unacknowledged,
     /// The rdma_cm connection that uses this QP, until its timewait is over.
     pub connection: Option<IdKey>,
+}
+
+impl Qp {
+    /// A QP that is its own peer takes no time, because its user may spin on a stopped clock.
+    pub(super) fn is_loopback(&self) -> bool {
+        (device_of(self.attributes.peer_lid), self.attributes.peer_qp) == (self.device, self.number)
+    }
 }
 
 /// How far a failed QP has drained.
@@ -143,6 +152,7 @@ impl World {
             drain: Drain::default(),
             last_arrival: Duration::ZERO,
             unpolled: 0,
+            windows: 0,
             async_events: Unacknowledged::default(),
             connection: None,
         });
@@ -159,6 +169,9 @@ impl World {
     }
 
     pub fn destroy_qp(&mut self, key: QpKey) -> Outcome {
+        if self.qps[key].windows > 0 {
+            return Rule::TeardownOrder.refuse(libc::EBUSY, "a QP still has windows bound to it");
+        }
         self.empty_qp(key);
         let qp = self.qps.remove(key).expect("a live handle has an object");
         self.check_acknowledged(qp.process, qp.async_events.count, "a QP");
@@ -249,7 +262,15 @@ impl World {
 
     fn schedule_flush(&mut self, key: QpKey) {
         if !std::mem::replace(&mut self.qps[key].drain.flush_scheduled, true) {
-            self.agenda.after(self.dice.delay(&self.network.adapter_delay), Work::Flush(key));
+            self.after_adapter_delay(key, Work::Flush(key));
+        }
+    }
+
+    pub(super) fn after_adapter_delay(&mut self, key: QpKey, work: Work) {
+        if self.qps[key].is_loopback() {
+            self.agenda.at_once(work);
+        } else {
+            self.agenda.after(self.dice.delay(&self.network.adapter_delay), work);
         }
     }
 

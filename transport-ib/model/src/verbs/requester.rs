@@ -4,10 +4,11 @@ use verbline_ib_sys::*;
 
 use super::{
     PSN_MASK, Qp,
-    send::{Payload, Request, SendQueue},
+    request::{Payload, Request},
+    send::SendQueue,
     wire::{Answer, Body, Fragment, rnr_delay_of, timeout_of},
 };
-use crate::world::*;
+use crate::{Rule, world::*};
 
 /// Packets in flight per QP. It bounds the memory that a long message takes.
 const WINDOW: u64 = 64;
@@ -38,7 +39,8 @@ impl SendQueue {
         let reads = || self.requests.range(self.finished..index).filter(|it| it.is_read()).count();
         let blocked =
             (request.fenced && reads() > 0) || (request.is_read() && reads() >= max_reads.into());
-        (!blocked).then_some(index)
+        let behind_local = self.requests.range(self.finished..index).any(Request::is_local);
+        (!blocked && !behind_local).then_some(index)
     }
 }
 
@@ -49,13 +51,30 @@ impl World {
         let len = mtu.min(request.header.len - offset);
         let data = match &request.payload {
             Payload::Inline(data) => data[offset..offset + len].to_vec(),
-            Payload::Lent(_) if request.is_read() => Vec::new(),
-            Payload::Lent(loan) => self.gather(loan, offset..offset + len)?,
+            Payload::Lent(loan) if !request.is_read() => self.gather(loan, offset..offset + len)?,
+            _ => Vec::new(),
         };
         Some(Fragment { header: request.header, offset, len, data })
     }
 
+    /// A bind or an invalidation takes effect as late as it may: when all before it has finished.
+    fn finish_local_requests(&mut self, key: QpKey) {
+        while let Qp { state: IBV_QPS_RTS, sends, process, .. } = &self.qps[key]
+            && let Some(Request { payload: Payload::Local(local), .. }) = sends.oldest_unfinished()
+        {
+            let process = *process;
+            match self.execute_local(key, local.clone()) {
+                Ok(()) => self.finish_send(key, IBV_WC_SUCCESS),
+                Err(detail) => {
+                    self.breach(process, Rule::Window, detail);
+                    self.fail_send(key, IBV_WC_MW_BIND_ERR);
+                }
+            }
+        }
+    }
+
     pub(super) fn transmit(&mut self, key: QpKey) {
+        self.finish_local_requests(key);
         let Qp { attributes, state: IBV_QPS_RTS, .. } = self.qps[key] else { return };
         while let Some(index) = self.qps[key].sends.next_to_transmit(attributes.reads_issued) {
             let sends = &self.qps[key].sends;
@@ -146,12 +165,19 @@ impl World {
     }
 
     fn read_data_arrived(&mut self, key: QpKey, packet: u64, data: &[u8]) {
-        let Qp { attributes, sends, .. } = &self.qps[key];
+        let Qp { attributes, sends, process, .. } = &self.qps[key];
         if let Some(Request { payload: Payload::Lent(loan), packets, .. }) =
             sends.oldest_unfinished().filter(|request| request.is_read())
             && sends.progress.acknowledged == packet
         {
-            match self.scatter(loan, (packet - packets.start) as usize * attributes.mtu, data) {
+            let offset = (packet - packets.start) as usize * attributes.mtu;
+            let overwrites = self.would_overwrite(loan, offset, data);
+            let landed = self.scatter(loan, offset, data);
+            if overwrites {
+                let detail = "a read landed in memory that had been written since its post";
+                self.breach(*process, Rule::BufferReused, detail);
+            }
+            match landed {
                 Some(()) => self.acknowledge_one(key),
                 None => self.fail_send(key, IBV_WC_LOC_PROT_ERR),
             }

@@ -1,13 +1,15 @@
 //! The receiving half of a reliable connection.
 
+use std::collections::VecDeque;
+
 use verbline_ib_sys::*;
 
 use super::{
-    PSN_MASK, Qp,
+    MAX_READS, PSN_MASK, Qp,
     cq::{Completion, OnPoll, failed_wc},
     memory::Span,
     receive::Receive,
-    wire::{Answer, Body, Fragment, Operation},
+    wire::{Answer, Body, Change, Fragment, Operation},
 };
 use crate::{Rule, world::*};
 
@@ -23,6 +25,8 @@ pub(crate) struct Responder {
     gap_reported: bool,
     /// The receive that a message is filling, and the bytes so far.
     filling: Option<(Receive, Vec<u8>)>,
+    /// The latest atomics by PSN, each with its result. A repeated one is not applied again.
+    atomics: VecDeque<(u32, [u8; 8])>,
 }
 
 impl Responder {
@@ -57,6 +61,11 @@ impl World {
         } else if let Operation::Read(_) = fragment.header.operation {
             // A repeated read sees the memory as it is now.
             (psn, self.execute(key, fragment).unwrap_or_else(|refusal| refusal))
+        } else if let Some((_, result)) =
+            self.qps[key].responder.atomics.iter().find(|it| it.0 == psn)
+            && fragment.header.operation.is_read()
+        {
+            (psn, Answer::ReadData(result.to_vec()))
         } else {
             (expected.wrapping_sub(1), Answer::Ack)
         };
@@ -76,6 +85,7 @@ impl World {
                 span.part(offset, len).read_into(&mut data);
                 return Ok(Answer::ReadData(data));
             }
+            Operation::Atomic(remote, change) => return self.apply(key, remote, change),
             Operation::Write(remote) => {
                 let span = self.authorise(key, remote, IBV_ACCESS_REMOTE_WRITE)?;
                 let notifies = last && header.immediate.is_some();
@@ -109,6 +119,19 @@ impl World {
         Ok(Answer::Ack)
     }
 
+    fn apply(&mut self, key: QpKey, remote: ibv_sge, change: Change) -> Verdict {
+        let word = self.authorise(key, remote, IBV_ACCESS_REMOTE_ATOMIC)?;
+        if !remote.addr.is_multiple_of(8) {
+            return Err(self.refuse(key, IBV_WC_REM_INV_REQ_ERR));
+        }
+        let old = word.change(change);
+        let result = if self.config.reversed_atomic_results { old.swap_bytes() } else { old };
+        let Responder { atomics, expected_psn, .. } = &mut self.qps[key].responder;
+        atomics.truncate(usize::from(MAX_READS) - 1);
+        atomics.push_front((*expected_psn, result.to_ne_bytes()));
+        Ok(Answer::ReadData(result.to_ne_bytes().to_vec()))
+    }
+
     /// Fails both ends over a request that no receive can report.
     fn refuse(&mut self, key: QpKey, status: ibv_wc_status) -> Answer {
         let denied = status == IBV_WC_REM_ACCESS_ERR;
@@ -119,11 +142,10 @@ impl World {
     }
 
     fn authorise(&mut self, key: QpKey, remote: ibv_sge, access: u32) -> Verdict<Span> {
-        let Qp { pd, attributes, .. } = self.qps[key];
-        if attributes.access & access == 0 {
+        if self.qps[key].attributes.access & access == 0 {
             return Err(self.refuse(key, IBV_WC_REM_INV_REQ_ERR));
         }
-        self.remote_span(pd, remote, access).ok_or_else(|| self.refuse(key, IBV_WC_REM_ACCESS_ERR))
+        self.remote_span(key, remote, access).ok_or_else(|| self.refuse(key, IBV_WC_REM_ACCESS_ERR))
     }
 
     fn take_receive(&mut self, key: QpKey) -> Verdict<Receive> {

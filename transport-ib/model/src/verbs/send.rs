@@ -6,9 +6,9 @@ use verbline_ib_sys::*;
 
 use super::{
     Qp,
-    context::MAX_MESSAGE,
     cq::{Completion, OnPoll, failed_wc},
-    memory::{Loan, Role},
+    memory::Role,
+    request::{Payload, Request, copy_inline, header_of, local_of},
     requester::Progress,
     wire::{Header, Operation},
 };
@@ -17,27 +17,6 @@ use crate::{
     breach::{Outcome, require},
     world::*,
 };
-
-pub(super) enum Payload {
-    Inline(Vec<u8>),
-    Lent(Loan),
-}
-
-pub(crate) struct Request {
-    wr_id: u64,
-    signalled: bool,
-    pub(super) fenced: bool,
-    pub(super) header: Header,
-    pub(super) payload: Payload,
-    /// Its packets, counting all that the QP has been given to send.
-    pub(super) packets: std::ops::Range<u64>,
-}
-
-impl Request {
-    pub(super) fn is_read(&self) -> bool {
-        matches!(self.header.operation, Operation::Read(_))
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct SendQueue {
@@ -54,50 +33,16 @@ impl SendQueue {
     pub(super) fn oldest_unfinished(&self) -> Option<&Request> {
         self.requests.get(self.finished)
     }
-}
 
-/// # Safety
-///
-/// The fields of the unions that the opcode names are initialised.
-unsafe fn header_of(wr: &ibv_send_wr, len: usize) -> Outcome<Header> {
-    require(len <= MAX_MESSAGE, "a message is longer than max_msg_sz")?;
-    // SAFETY: called only for the opcodes that use this field.
-    let remote = || unsafe {
-        ibv_sge { addr: wr.wr.rdma.remote_addr, length: len as u32, lkey: wr.wr.rdma.rkey }
-    };
-    let operation = match wr.opcode {
-        IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => Operation::Send,
-        IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write(remote()),
-        IBV_WR_RDMA_READ => Operation::Read(remote()),
-        other => return Rule::NotModelled.refuse(libc::EINVAL, format!("send opcode {other}")),
-    };
-    let immediate = match wr.opcode {
-        // SAFETY: these opcodes use this field.
-        IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM => unsafe {
-            Some(wr.__bindgen_anon_1.imm_data)
-        },
-        _ => None,
-    };
-    Ok(Header { operation, len, immediate, solicited: wr.send_flags & IBV_SEND_SOLICITED != 0 })
-}
-
-/// # Safety
-///
-/// The entries point to readable memory, which need not be registered.
-unsafe fn copy_inline(list: &[ibv_sge]) -> Vec<u8> {
-    let mut data = Vec::new();
-    for segment in list.iter().filter(|segment| segment.length > 0) {
-        let start = std::ptr::with_exposed_provenance(segment.addr as usize);
-        // SAFETY: the caller vouches for the memory.
-        data.extend_from_slice(unsafe { std::slice::from_raw_parts(start, segment.length as _) });
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = &Request> {
+        self.requests.range(self.finished..)
     }
-    data
 }
 
 impl World {
     fn check_send(&self, qp: &Qp, header: &Header, segments: usize, inline: bool) -> Outcome {
         let Qp { number, cap, attributes, .. } = *qp;
-        let is_read = matches!(header.operation, Operation::Read(_));
+        let is_read = header.operation.is_read();
         if !matches!(qp.known_state, IBV_QPS_RTS | IBV_QPS_ERR) && qp.state != IBV_QPS_ERR {
             return Rule::QpState.refuse(libc::EINVAL, "a send was posted before RTS");
         }
@@ -110,7 +55,7 @@ impl World {
         }
         require(segments <= cap.max_send_sge as usize, "a send with too many gather entries")?;
         if inline && is_read {
-            return Rule::Inline.refuse(libc::EINVAL, "a read cannot be inline");
+            return Rule::Inline.refuse(libc::EINVAL, "a read or an atomic cannot be inline");
         }
         if inline && header.len > cap.max_inline_data as usize {
             let detail = format!("{} bytes inline, over {}", header.len, cap.max_inline_data);
@@ -135,20 +80,25 @@ impl World {
     pub unsafe fn post_send(&mut self, key: QpKey, wr: &ibv_send_wr, list: &[ibv_sge]) -> Outcome {
         let Qp { process, pd, send_cq, signal_all, attributes, .. } = self.qps[key];
         self.inject_failure(process, Verb::PostSend)?;
+        let len = list.iter().map(|it| it.length as usize).sum();
         // SAFETY: the caller vouches for the request.
-        let header = unsafe { header_of(wr, list.iter().map(|it| it.length as usize).sum()) }?;
+        let (header, local) = unsafe { (header_of(wr, len, &self.config)?, local_of(wr, key)?) };
         let inline = wr.send_flags & IBV_SEND_INLINE != 0;
         self.check_send(&self.qps[key], &header, list.len(), inline)?;
-        let payload = match header.operation {
+        // A QP that failed before RTR has no MTU, and sends nothing.
+        let packets = if local.is_some() { 0 } else { len.div_ceil(attributes.mtu.max(1)).max(1) };
+        let payload = match local {
+            Some(local) => Payload::Local(local),
             // SAFETY: the caller vouches for the request.
-            _ if inline => Payload::Inline(unsafe { copy_inline(list) }),
-            Operation::Read(_) => Payload::Lent(self.borrow(pd, Role::ReadTarget, list)),
-            _ => Payload::Lent(self.borrow(pd, Role::Source, list)),
+            None if inline => Payload::Inline(unsafe { copy_inline(list) }),
+            None if header.operation.is_read() => {
+                Payload::Lent(self.borrow(pd, Role::ReadTarget, list))
+            }
+            None => Payload::Lent(self.borrow(pd, Role::Source, list)),
         };
         let sends = &mut self.qps[key].sends;
         let first = sends.progress.posted;
-        // A QP that failed before RTR has no MTU, and sends nothing.
-        sends.progress.posted += header.len.div_ceil(attributes.mtu.max(1)).max(1) as u64;
+        sends.progress.posted += packets as u64;
         sends.requests.push_back(Request {
             wr_id: wr.wr_id,
             signalled: signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0,
@@ -158,9 +108,10 @@ impl World {
             packets: first..sends.progress.posted,
         });
         if !std::mem::replace(&mut sends.doorbell_scheduled, true) {
-            self.agenda.after(self.dice.delay(&self.network.adapter_delay), Work::Doorbell(key));
+            self.after_adapter_delay(key, Work::Doorbell(key));
         }
         self.counters.send_requests += 1;
+        self.counters.one_sided_requests += u64::from(!matches!(header.operation, Operation::Send));
         self.count_posted(key, send_cq);
         Ok(())
     }
@@ -175,14 +126,10 @@ impl World {
     /// Ends the oldest unfinished request. A failed one completes even if it is not signalled.
     pub(super) fn finish_send(&mut self, key: QpKey, status: ibv_wc_status) {
         let Qp { send_cq, number: qp_num, ref mut sends, .. } = self.qps[key];
-        let Request { wr_id, signalled, header, .. } = sends.requests[sends.finished];
+        let Request { wr_id, signalled, .. } = sends.requests[sends.finished];
+        let (opcode, byte_len) = sends.requests[sends.finished].outcome();
         sends.finished += 1;
         let on_poll = OnPoll::Sends(sends.retired + sends.finished as u64);
-        let (opcode, byte_len) = match header.operation {
-            Operation::Send => (IBV_WC_SEND, 0),
-            Operation::Write(_) => (IBV_WC_RDMA_WRITE, 0),
-            Operation::Read(_) => (IBV_WC_RDMA_READ, header.len as u32),
-        };
         let wc = match status {
             IBV_WC_SUCCESS if !signalled => return,
             IBV_WC_SUCCESS => ibv_wc { wr_id, qp_num, opcode, byte_len, ..Default::default() },

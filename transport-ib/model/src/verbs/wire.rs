@@ -15,6 +15,21 @@ pub(super) enum Operation {
     /// The remote range has the shape of a scatter entry, with the rkey for its key.
     Write(ibv_sge),
     Read(ibv_sge),
+    Atomic(ibv_sge, Change),
+}
+
+impl Operation {
+    /// Whether its answer carries data, and it counts against the read depth.
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(..))
+    }
+}
+
+/// What an atomic does to its word.
+#[derive(Clone, Copy)]
+pub(super) enum Change {
+    Add(u64),
+    Swap { expected: u64, new: u64 },
 }
 
 /// What every packet of a message says about the whole.
@@ -85,14 +100,19 @@ impl World {
         self.counters.packets += 1;
         let super::Qp { device: from, attributes, last_arrival, .. } = self.qps[key];
         let device = device_of(attributes.peer_lid);
-        let fits = body.payload().len() <= self.network.longest_payload;
+        let len = body.payload().len();
+        let packet = Packet { device, qp_num: attributes.peer_qp, psn: psn & PSN_MASK, body };
+        if self.qps[key].is_loopback() {
+            return self.agenda.at_once(Work::Packet(packet));
+        }
+        let fits = len <= self.network.longest_payload;
         if self.loses(from, device, if fits { self.network.loss } else { 1.0 }) {
             return;
         }
         let now = self.agenda.now;
         let arrival = last_arrival.max(now + self.dice.delay(&self.network.delay));
+        let arrival = arrival + self.network.time_per_kib * len as u32 / 1024;
         self.qps[key].last_arrival = arrival;
-        let packet = Packet { device, qp_num: attributes.peer_qp, psn: psn & PSN_MASK, body };
         self.agenda.after(arrival - now, Work::Packet(packet));
     }
 

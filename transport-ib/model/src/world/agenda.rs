@@ -23,7 +23,7 @@ pub(crate) struct Agenda<T> {
     synchronised: (Instant, Duration),
     scheduled: u64,
     timed: BTreeMap<Timer, T>,
-    /// On the real clock, what runs before the current call returns.
+    /// What runs before the current call returns.
     instant: VecDeque<T>,
 }
 
@@ -55,10 +55,15 @@ impl<T> Agenda<T> {
     /// Schedules work that is never cancelled.
     pub fn after(&mut self, delay: Duration, work: T) {
         if self.clock == Clock::Real && delay.is_zero() {
-            self.instant.push_back(work);
+            self.at_once(work);
         } else {
             self.start_timer(delay, work);
         }
+    }
+
+    /// Runs work before the current call returns, on either clock.
+    pub fn at_once(&mut self, work: T) {
+        self.instant.push_back(work);
     }
 
     pub fn start_timer(&mut self, delay: Duration, work: T) -> Timer {

@@ -8,6 +8,9 @@ use super::{ContextKey, ProcessKey, World};
 pub struct Audit {
     pub protection_domains: usize,
     pub memory_regions: usize,
+    pub memory_windows: usize,
+    /// Those of the windows through which a peer can reach memory.
+    pub bound_windows: usize,
     pub completion_channels: usize,
     pub completion_queues: usize,
     pub shared_receive_queues: usize,
@@ -39,6 +42,8 @@ pub struct Counters {
     pub doorbells: u64,
     /// Requests posted to send queues.
     pub send_requests: u64,
+    /// Those of the requests that were reads, writes or atomics.
+    pub one_sided_requests: u64,
     /// Entries added to CQs.
     pub completions: u64,
     /// Data packets and acknowledgements, lost ones included.
@@ -71,6 +76,10 @@ impl World {
         for region in self.regions.values().filter(|region| owned(region.context)) {
             audit.memory_regions += 1;
             audit.registered_bytes += region.bytes.len();
+        }
+        for (_, window) in self.windows.iter().filter(|(_, window)| owned(window.context)) {
+            audit.memory_windows += 1;
+            audit.bound_windows += usize::from(window.binding.is_some());
         }
         for cq in self.cqs.values().filter(|cq| owned(cq.context)) {
             audit.completion_queues += 1;

@@ -19,6 +19,7 @@ pub use audit::{Audit, Counters};
 pub(crate) use events::{EventQueue, Unacknowledged};
 pub use process::Verb;
 pub(crate) use process::{Failure, PAGE, Process};
+use slab::Slab;
 use slotmap::{SlotMap, new_key_type};
 pub(crate) use topology::{Device, Host, device_of, lid_of};
 
@@ -46,6 +47,9 @@ new_key_type! {
 /// Counts registrations, and is never reused. A region's lkey and rkey derive from it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MrKey(pub u32);
+
+/// The upper 24 bits of a window's rkey. The next window gets it as soon as it is free.
+pub(crate) type MwKey = usize;
 
 // Indexes: hosts, devices and processes are never forgotten.
 pub(crate) type HostKey = usize;
@@ -88,6 +92,7 @@ pub(crate) struct World {
     pub pds: SlotMap<PdKey, verbs::Pd>,
     pub regions: BTreeMap<MrKey, verbs::Region>,
     pub last_region: MrKey,
+    pub windows: Slab<verbs::Window>,
     pub channels: SlotMap<ChannelKey, verbs::Channel>,
     pub cqs: SlotMap<CqKey, verbs::Cq>,
     pub srqs: SlotMap<SrqKey, verbs::Srq>,
@@ -120,6 +125,7 @@ impl World {
             pds: SlotMap::default(),
             regions: BTreeMap::new(),
             last_region: MrKey::default(),
+            windows: Slab::new(),
             channels: SlotMap::default(),
             cqs: SlotMap::default(),
             srqs: SlotMap::default(),

@@ -17,6 +17,7 @@ pub enum Verb {
     QueryPort,
     AllocPd,
     RegMr,
+    AllocMw,
     CreateCompChannel,
     CreateCq,
     ReqNotifyCq,

@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,6 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use verbline_core::transport::*;
 use verbline_ib::{Options, Rdma};
 use verbline_ib_model::{Config, Fabric, Process};
+
+use crate::memory::adapter_of;
 
 /// Of the smallest pool.
 pub const RECEIVE_BUFFERS: usize = 18;
@@ -47,6 +50,8 @@ pub struct Log {
     /// The deadlines of the dials that have not ended, which tell them apart.
     pub dials: BTreeSet<Instant>,
     pub failed_dials: Vec<Fault>,
+    /// By token. `None` while it is under way.
+    pub outcomes: Vec<Option<Result<u64, Fault>>>,
 }
 
 impl Log {
@@ -77,6 +82,10 @@ impl Events for Log {
 
     fn closed(&mut self, link: LinkId, fault: Fault) {
         self.live(link).closed = Some(fault);
+    }
+
+    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
+        assert!(self.outcomes[token as usize].replace(outcome).is_none(), "a second completion");
     }
 }
 
@@ -135,6 +144,39 @@ impl Node {
     pub fn close(&mut self, link: LinkId, how: Close) {
         self.engine.log.links.remove(&link);
         self.engine.lane.close(link, how);
+    }
+
+    /// Takes completions with no system call.
+    pub fn poll(&mut self) {
+        self.engine.lane.poll(&mut self.engine.log);
+    }
+
+    pub fn adapter(&self, link: LinkId) -> Arc<dyn Adapter> {
+        adapter_of(self.link(link).info.as_ref().unwrap())
+    }
+
+    pub fn open_window(&mut self, link: LinkId, view: View) -> Option<(WindowId, WindowKey)> {
+        self.prodded = true;
+        self.engine.lane.open_window(link, view)
+    }
+
+    /// Returns the token.
+    pub fn close_window(&mut self, window: WindowId) -> usize {
+        self.start(|lane, token| lane.close_window(window, token))
+    }
+
+    /// Returns the token.
+    pub fn submit(&mut self, link: LinkId, work: Work) -> usize {
+        self.start(|lane, token| lane.submit(link, token, work))
+    }
+
+    fn start(&mut self, call: impl FnOnce(&mut dyn Lane, u64)) -> usize {
+        let Engine { lane, log, .. } = &mut self.engine;
+        call(&mut **lane, log.outcomes.len() as u64);
+        lane.flush();
+        log.outcomes.push(None);
+        self.prodded = true;
+        log.outcomes.len() - 1
     }
 
     fn send_wanted(&mut self) {
@@ -259,6 +301,13 @@ impl Cluster {
             self.nodes.iter().filter_map(|it| it.log().failed_dials.last()).collect();
         assert!(finished, "it never happened; the last dials to fail: {faults:#?}");
         self.fabric.now() - start
+    }
+
+    /// Waits for what a node was given under `token`.
+    #[track_caller]
+    pub fn outcome(&mut self, node: usize, token: usize) -> Result<u64, Fault> {
+        self.run_until(|nodes| nodes[node].log().outcomes[token].is_some());
+        self.nodes[node].log().outcomes[token].clone().unwrap()
     }
 
     /// Moves packets both ways on a new link.

@@ -2,4 +2,7 @@
 
 mod cluster;
 mod links;
+#[path = "../../../tests/rig/memory.rs"]
+mod memory;
+mod one_sided;
 mod seeded;

@@ -3,15 +3,19 @@
 use std::{env, panic, time::Duration};
 
 use fastrand::Rng;
-use verbline_core::transport::{Close, LinkId};
+use verbline_core::transport::{Atomic, Close, LinkId, Rights, WindowId, WindowKey, Work};
 use verbline_ib_model::{Config, Counters, Network, Verb::*};
 
-use crate::cluster::{Cluster, DIAL_TIME, RECEIVE_BUFFERS};
+use crate::{
+    cluster::{Cluster, DIAL_TIME, RECEIVE_BUFFERS},
+    memory::{Memory, span},
+};
 
 const NODES: usize = 3;
 const STEPS: usize = 80;
-const FALLIBLE: [verbline_ib_model::Verb; 12] = [
+const FALLIBLE: [verbline_ib_model::Verb; 13] = [
     RegMr,
+    AllocMw,
     CreateCq,
     CreateSrq,
     CreateQp,
@@ -32,6 +36,34 @@ fn use_transport(cluster: &mut Cluster, rng: &mut Rng, at: usize) {
         (6, Some(link)) => cluster.nodes[at].close(link, Close::Drain),
         (7, Some(link)) => cluster.nodes[at].close(link, Close::Abort),
         _ => cluster.dial(at, rng.usize(..NODES)),
+    }
+}
+
+/// The windows that are open, each with its node. Work may pick one that is not for its link.
+type Windows = Vec<(usize, WindowId, WindowKey)>;
+
+fn use_memory(cluster: &mut Cluster, rng: &mut Rng, at: usize, windows: &mut Windows) {
+    const LEN: usize = 20_000;
+    let node = &mut cluster.nodes[at];
+    let Some(link) = rng.choice(node.log().links.keys().copied()) else { return };
+    let Ok(memory) = Memory::try_new(&*node.adapter(link), LEN, 0) else { return };
+    let spans = vec![span(0, 0, rng.usize(1..LEN)); rng.usize(1..40)];
+    match (rng.u8(..8), windows.iter().rfind(|(owner, ..)| *owner != at)) {
+        (0 | 1, Some(&(.., key))) => _ = node.submit(link, memory.read(key, &spans)),
+        (2 | 3, Some(&(.., key))) => _ = node.submit(link, memory.write(key, &spans)),
+        (4, Some(&(.., window))) => {
+            let atomic = Atomic::FetchAdd(0);
+            node.submit(link, Work::Atomic { window, offset: 0, atomic });
+        }
+        (5, _) => {
+            for (_, window, _) in windows.extract_if(.., |(owner, ..)| *owner == at) {
+                node.close_window(window);
+            }
+        }
+        _ => {
+            let view = memory.view(0..LEN, Rights::READ | Rights::WRITE | Rights::ATOMIC);
+            windows.extend(node.open_window(link, view).map(|(window, key)| (at, window, key)));
+        }
     }
 }
 
@@ -77,12 +109,16 @@ fn run(seed: u64) -> Counters {
         ..Config::default()
     };
     let mut cluster = Cluster::new(seed, config, NODES as u32);
+    let mut windows = Windows::new();
     for _ in 0..STEPS {
         let at = rng.usize(..NODES);
         if rng.u8(..4) == 0 {
             inject_fault(&mut cluster, &mut rng, at);
         } else if !cluster.nodes[at].stopped {
             use_transport(&mut cluster, &mut rng, at);
+            if rng.u8(..3) == 0 {
+                use_memory(&mut cluster, &mut rng, at, &mut windows);
+            }
         }
         cluster.run_for(Duration::from_micros(1 << rng.u32(..19)));
     }
@@ -93,11 +129,14 @@ fn run(seed: u64) -> Counters {
     for node in &mut cluster.nodes {
         let links = &node.log().links;
         assert!(links.values().all(|link| link.closed.is_some() || link.sent == link.wanted));
+        assert!(node.log().outcomes.iter().all(Option::is_some));
         let open: Vec<LinkId> = links.keys().copied().collect();
         open.into_iter().for_each(|link| node.close(link, Close::Drain));
     }
     cluster.run_for(DIAL_TIME);
-    assert_eq!(cluster.fabric.audit().queue_pairs, 0);
+    let audit = cluster.fabric.audit();
+    assert_eq!((audit.queue_pairs, audit.bound_windows), (0, 0));
+    assert_eq!(audit.memory_regions, audit.shared_receive_queues, "only the pools' are left");
 
     // Every pool still has its buffers.
     for at in 0..NODES {

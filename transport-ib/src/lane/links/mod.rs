@@ -1,16 +1,18 @@
 //! The life of a lane's links, and the packets on them.
 
+mod one_sided;
+
 use std::{io, mem, sync::Arc};
 
 use slab::Slab;
 use verbline_core::transport::{Close, Doorbell, Events, Fault, LinkId};
 
-use super::chain::Chain;
+use super::{chain::Chain, outbox::Outbox, windows::OpenWindow};
 use crate::{
     explain,
     mail::{ConnectionKey, Notice, Notifier, Opening},
-    pool::{Account, Completion, Need, Pool},
-    verbs::QueuePair,
+    pool::{Account, Completion, Need, Pool, SendId},
+    verbs::{QueuePair, Requests},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +20,8 @@ enum State {
     /// Core does not know of it yet.
     Adopted,
     Open,
+    /// Open, but a change of a window waits for a slot, and no packet may overtake it.
+    Fenced,
     /// A post failed. Core hears of it after the packets that are still in the CQ.
     Broken,
     /// Core has closed it, and its last sends are under way.
@@ -28,30 +32,55 @@ enum State {
     Destroyed,
 }
 
+impl State {
+    fn is_working(self) -> bool {
+        matches!(self, Self::Open | Self::Fenced)
+    }
+}
+
+/// What came up in a call that had no events to report it to.
+enum Overdue {
+    Broken(LinkId, io::Error),
+    Completed(u64, Result<u64, Fault>),
+}
+
 struct Link {
     state: State,
     /// Between `Events::opened` and `Lane::close`.
     held_by_core: bool,
     account: Account,
     max_inline: u16,
+    max_message: u32,
     /// Its place in the lane's pools.
     pool: u32,
     /// Until it is released.
     qp: Option<Arc<QueuePair>>,
+    /// From its first window or transfer. It is dropped after the QP, which may use its memory.
+    outbox: Option<Box<Outbox>>,
     connection: ConnectionKey,
     opening: Option<Box<Opening>>,
 }
 
 pub(super) struct Links {
+    /// They hold their QPs, and so are dropped first.
+    windows: Slab<OpenWindow>,
     links: Slab<Link>,
     chain: Chain,
-    broken: Vec<(LinkId, io::Error)>,
+    requests: Requests,
+    overdue: Vec<Overdue>,
     notifier: Notifier,
 }
 
 impl Links {
     pub(super) fn new(notifier: Notifier) -> Self {
-        Self { links: Slab::new(), chain: Chain::new(), broken: Vec::new(), notifier }
+        Self {
+            windows: Slab::new(),
+            links: Slab::new(),
+            chain: Chain::new(),
+            requests: Requests::default(),
+            overdue: Vec::new(),
+            notifier,
+        }
     }
 
     #[inline]
@@ -90,7 +119,7 @@ impl Links {
             && let Err(error) = self.chain.post(qp)
         {
             link.state = State::Broken;
-            self.broken.push((id, error));
+            self.overdue.push(Overdue::Broken(id, error));
         }
     }
 
@@ -101,13 +130,9 @@ impl Links {
         while let Some(completion) = pool.next_completion() {
             match completion {
                 Completion::Received(id, bytes) => self.deliver(id, bytes, events),
-                Completion::Sent(send) => {
-                    let link = &mut self.links[send.link as usize];
-                    pool.budget.succeeded(send, &mut link.account);
-                    if link.state == State::Draining && link.account.is_settled() {
-                        self.release(send.link);
-                    }
-                }
+                Completion::Sent(send) => self.sent(pool, send),
+                Completion::Reached(checkpoint) => self.reached(pool, checkpoint, events),
+                Completion::OneSidedFailed(id) => self.one_sided_failed(pool, id, events),
                 Completion::ReceiveFailed(id) => self.fail(id, || pool.completion_fault(), events),
                 Completion::SendFailed(send) => {
                     pool.budget.failed(send, &mut self.links[send.link as usize].account);
@@ -121,10 +146,19 @@ impl Links {
     }
 
     #[inline]
+    fn sent(&mut self, pool: &mut Pool, send: SendId) {
+        let link = &mut self.links[send.link as usize];
+        pool.budget.succeeded(send, &mut link.account);
+        if link.state == State::Draining && link.account.is_settled() {
+            self.release(send.link);
+        }
+    }
+
+    #[inline]
     fn deliver(&mut self, id: LinkId, bytes: &[u8], events: &mut dyn Events) {
         let link = &self.links[id as usize];
         match link.state {
-            State::Open => {}
+            State::Open | State::Fenced => {}
             State::Broken if link.held_by_core => {}
             State::Adopted => {
                 self.notifier.send(Notice::EarlyData(link.connection));
@@ -144,25 +178,34 @@ impl Links {
         for _ in 0..pool.budget.servable_waiters() {
             let Some(id) = pool.budget.next_waiter() else { break };
             let Some(link) = self.links.get_mut(id as usize) else { continue };
-            if link.pool as usize == place && link.account.stop_waiting() {
-                match link.state {
-                    State::Open => events.writable(id),
-                    State::Draining => self.signal_last_send(pool, id),
-                    _ => {}
-                }
+            if link.pool as usize != place || !link.account.stop_waiting() {
+                continue;
+            }
+            if link.outbox.is_some() {
+                self.post_one_sided(pool, id);
+            }
+            let link = &mut self.links[id as usize];
+            match link.state {
+                State::Open if mem::take(&mut link.account.refused_a_packet) => events.writable(id),
+                State::Draining => self.signal_last_send(pool, id),
+                _ => {}
             }
         }
     }
 
     #[inline]
-    pub(super) fn has_broken(&self) -> bool {
-        !self.broken.is_empty()
+    pub(super) fn has_overdue(&self) -> bool {
+        !self.overdue.is_empty()
     }
 
     /// Call after emptying the CQs.
-    pub(super) fn report_broken(&mut self, events: &mut dyn Events) {
-        for (id, error) in mem::take(&mut self.broken) {
-            self.fail(id, || explain::lost(format!("the adapter refused a send: {error}")), events);
+    pub(super) fn report_overdue(&mut self, events: &mut dyn Events) {
+        let refused = |error| explain::lost(format!("the adapter refused a send: {error}"));
+        for overdue in mem::take(&mut self.overdue) {
+            match overdue {
+                Overdue::Broken(id, error) => self.fail(id, || refused(error), events),
+                Overdue::Completed(token, outcome) => events.completed(token, outcome),
+            }
         }
     }
 
@@ -171,6 +214,7 @@ impl Links {
         pool: usize,
         connection: ConnectionKey,
         qp: Arc<QueuePair>,
+        max_message: u32,
         opening: Box<Opening>,
     ) -> LinkId {
         self.links.insert(Link {
@@ -178,8 +222,10 @@ impl Links {
             held_by_core: false,
             account: Account::default(),
             max_inline: qp.max_inline() as u16,
+            max_message,
             pool: pool as u32,
             qp: Some(qp),
+            outbox: None,
             connection,
             opening: Some(opening),
         }) as LinkId
@@ -219,7 +265,8 @@ impl Links {
         }
         link.state = State::Released;
         link.opening = None;
-        self.notifier.send(Notice::Released(link.connection));
+        let (connection, windows) = (link.connection, self.take_windows(id));
+        self.notifier.send(Notice::Released(connection, windows));
         true
     }
 
@@ -231,7 +278,7 @@ impl Links {
         link.held_by_core = false;
         match link.state {
             State::Destroyed => drop(self.links.remove(id as usize)),
-            State::Open if how == Close::Drain && !link.account.is_settled() => {
+            State::Open | State::Fenced if how == Close::Drain && !link.account.is_settled() => {
                 link.state = State::Draining;
                 self.notifier.send(Notice::Draining(link.connection));
                 let pool = link.pool as usize;
@@ -254,8 +301,16 @@ impl Links {
     }
 
     /// Call once the link's QP is destroyed. Returns what the link still held.
-    pub(super) fn forget(&mut self, id: LinkId) -> Account {
+    pub(super) fn forget(
+        &mut self,
+        pool: &mut Pool,
+        id: LinkId,
+        events: &mut dyn Events,
+    ) -> Account {
         let link = &mut self.links[id as usize];
+        if let Some(outbox) = link.outbox.take() {
+            outbox.end(pool, &mut self.windows, events);
+        }
         link.state = State::Destroyed;
         let account = mem::take(&mut link.account);
         if !link.held_by_core {
