@@ -80,6 +80,9 @@ impl TcpLane {
 
     fn check_cold_links(&mut self) {
         self.work = 0;
+        if self.links.len() == self.hot.len() {
+            return;
+        }
         for key in self.commons.watcher.ready(Duration::ZERO) {
             if !self.warm(key as LinkId) {
                 self.make_due(key as LinkId);
@@ -183,10 +186,8 @@ impl Lane for TcpLane {
     fn poll(&mut self, events: &mut dyn Events) {
         self.work += 1;
         if (self.work >= WORK_PER_CHECK || self.crowded > 0) && self.due.is_empty() {
-            (self.work, self.crowded) = (0, self.crowded.saturating_sub(1));
-            if self.links.len() > self.hot.len() {
-                self.check_cold_links();
-            }
+            self.crowded = self.crowded.saturating_sub(1);
+            self.check_cold_links();
         }
         let mut budget = if self.commons.courteous { MAX_PACKET } else { BYTES_PER_POLL };
         if !mem::take(&mut self.hot_first) && !self.due.is_empty() {
@@ -232,7 +233,9 @@ impl Lane for TcpLane {
         self.flush();
         self.hot.take().into_iter().for_each(|id| self.rest(id));
         self.crowded = 0;
-        self.due.is_empty()
+        // A socket that is ready already would not make the descriptor readable anew.
+        self.check_cold_links();
+        self.hot.is_empty() && self.due.is_empty()
     }
 
     fn maintain(&mut self, _: Instant, events: &mut dyn Events) {
@@ -241,9 +244,7 @@ impl Lane for TcpLane {
             self.rest(id);
             events.opened(id, ticket, info);
         }
-        if self.links.len() > self.hot.len() {
-            self.check_cold_links();
-        }
+        self.check_cold_links();
     }
 
     fn close(&mut self, id: LinkId, how: Close) {

@@ -11,10 +11,12 @@ use crate::{
     socket::{Interest, Socket},
 };
 
-/// An outbox takes this much, and then no more until it is empty. It is one write's worth.
-const CAPACITY: usize = 8 * MAX_FRAME;
+/// An outbox takes this much, and then no more until it is empty. A message of 1 MiB is one write.
+const CAPACITY: usize = 18 * MAX_FRAME;
+/// Once a write has left some behind, more would only be in the way of small packets.
+const CAPACITY_WHEN_STALLED: usize = 4 * MAX_FRAME;
 /// The most bodies that are kept instead of copied.
-const MAX_SHARED: usize = 16;
+const MAX_SHARED: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -26,6 +28,7 @@ pub(crate) struct Outbox {
     shared: VecDeque<(usize, Bytes)>,
     /// What was put in since it was last empty.
     taken: usize,
+    stalled: bool,
 }
 
 impl Outbox {
@@ -36,7 +39,8 @@ impl Outbox {
 
     #[inline]
     pub(crate) fn has_room(&self, frame: usize) -> bool {
-        self.taken + frame <= CAPACITY && self.shared.len() < MAX_SHARED
+        let capacity = if self.stalled { CAPACITY_WHEN_STALLED } else { CAPACITY };
+        self.taken + frame <= capacity && self.shared.len() < MAX_SHARED
     }
 
     /// What its socket waits for.
@@ -70,8 +74,13 @@ impl Outbox {
         if self.is_empty() {
             return Ok(0);
         }
-        let len = socket.send(&self.parts(enough))?;
+        let len = if self.shared.is_empty() {
+            socket.send(&[self.own_part(self.sent, enough)])?
+        } else {
+            socket.send(&self.parts(enough))?
+        };
         self.consume(len);
+        self.stalled = !self.is_empty();
         Ok(len)
     }
 
@@ -81,6 +90,10 @@ impl Outbox {
     }
 
     #[inline]
+    fn own_part(&self, from: usize, enough: usize) -> IoSlice<'_> {
+        IoSlice::new(&self.own[from..][..enough.min(self.filled - from)])
+    }
+
     fn parts(&self, mut enough: usize) -> ArrayVec<IoSlice<'_>, { 2 * MAX_SHARED + 1 }> {
         let (mut parts, mut from) = (ArrayVec::new(), self.sent);
         for (place, body) in &self.shared {
@@ -91,8 +104,7 @@ impl Outbox {
             }
             from = *place;
         }
-        let rest = &self.own[from..self.filled];
-        parts.push(IoSlice::new(&rest[..rest.len().min(enough)]));
+        parts.push(self.own_part(from, enough));
         parts
     }
 

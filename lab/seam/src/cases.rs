@@ -138,8 +138,12 @@ pub fn idle_links_wake_their_engine(node: Maker) {
 pub fn full_links_hear_of_room(node: Maker) {
     for idle in [Spin, Sleep] {
         let (mut client, mut server, links) = linked(node, 7);
-        links.iter().for_each(|&(link, _)| _ = fill(&mut client.engine, link));
-        cool(&mut client.engine);
+        let stays_full = |_| {
+            links.iter().for_each(|&(link, _)| _ = fill(&mut client.engine, link));
+            cool(&mut client.engine);
+            client.engine.log.links.values().all(|link| link.refused)
+        };
+        assert!((0..100).any(stays_full), "room appears although the peer reads nothing");
         run_until(idle, [&mut client, &mut server], |[client, _]| {
             client.engine.log.links.values().all(|link| !link.refused)
         });
@@ -192,13 +196,13 @@ pub fn an_aborted_link_ends_at_its_peer_and_frees_its_id(node: Maker) {
     exchange(Sleep, [&mut client, &mut server], &links, 5);
 }
 
-/// However many have arrived.
+/// However many have arrived. Those that are left keep the engine awake.
 pub fn a_courteous_poll_takes_one_full_packet(node: Maker) {
     let (mut client, mut server, links) = linked(node, 1);
     let ((near, far), mut arrived) = (links[0], 0);
     let sent = fill(&mut client.engine, near).len();
     server.engine.lane.set_courteous(true);
-    run_until(Spin, [&mut client, &mut server], |[_, server]| {
+    run_until(Sleep, [&mut client, &mut server], |[_, server]| {
         assert!(server.link(far).packets.len() <= arrived + 1);
         arrived = server.link(far).packets.len();
         arrived == sent

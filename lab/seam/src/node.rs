@@ -1,8 +1,12 @@
 //! A transport with one lane, and the loop that runs several of them.
 
-use std::time::{Duration, Instant};
+use std::{
+    mem::MaybeUninit,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use verbline_core::transport::{Fault, LinkId, Target, Transport};
 
 use crate::{Engine, PATIENCE, Record};
@@ -101,6 +105,7 @@ pub fn run_until<const N: usize>(
     mut done: impl FnMut(&mut [&mut Node; N]) -> bool,
 ) {
     let deadline = Instant::now() + PATIENCE;
+    let sleeper = matches!(idle, Idle::Sleep).then(|| sleeper(&nodes));
     loop {
         let mut wait =
             nodes.iter_mut().filter_map(|node| node.control()).fold(PATIENCE, Duration::min);
@@ -113,15 +118,26 @@ pub fn run_until<const N: usize>(
         if done(&mut nodes) {
             return;
         }
-        if let Idle::Sleep = idle {
+        if let Some(sleeper) = &sleeper {
             if !nodes.iter_mut().all(|node| node.engine.lane.arm()) {
                 wait = Duration::ZERO;
             }
-            let fds = nodes.iter().flat_map(|node| [node.transport.fd(), node.engine.lane.fd()]);
-            let mut fds: Vec<_> =
-                fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            _ = poll(&mut fds, Some(&wait.try_into().unwrap()));
+            _ = epoll::wait(
+                sleeper,
+                &mut [MaybeUninit::uninit(); 64],
+                Some(&wait.try_into().unwrap()),
+            );
         }
         assert!(Instant::now() < deadline, "timed out");
     }
+}
+
+/// Watches the lanes by their edges, as tokio does.
+fn sleeper(nodes: &[&mut Node]) -> OwnedFd {
+    let (set, data) = (epoll::create(CreateFlags::CLOEXEC).unwrap(), EventData::new_u64(0));
+    for node in nodes {
+        epoll::add(&set, node.transport.fd(), data, EventFlags::IN).unwrap();
+        epoll::add(&set, node.engine.lane.fd(), data, EventFlags::IN | EventFlags::ET).unwrap();
+    }
+    set
 }
