@@ -1,10 +1,14 @@
 //! The settings of a node.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
-use verbline_core::{ClusterKey, Engines, Error, Idle, Settings, transport::Transport};
+use verbline_core::{Class, ClusterKey, Engines, Error, Idle, Settings, transport::Transport};
 use verbline_ib::Rdma;
 use verbline_shm::SharedMemory;
+use verbline_tcp::Tcp;
 
 use crate::Node;
 
@@ -25,9 +29,40 @@ impl Builder {
         self
     }
 
-    /// Talks only to peers that prove this key, whichever end dials.
-    pub fn key(mut self, key: ClusterKey) -> Self {
-        self.settings.key = Some(key);
+    /// Talks only to peers that prove this key, whichever end dials. Its name is `default`.
+    pub fn key(self, key: ClusterKey) -> Self {
+        self.named_key("default", key)
+    }
+
+    /// Accepts peers that prove this key, whose handlers can then read its name. May be repeated.
+    /// The node dials with its first key.
+    pub fn named_key(mut self, name: &str, key: ClusterKey) -> Self {
+        self.settings.keys = self.settings.keys.with(name, key);
+        self
+    }
+
+    /// Encrypts TCP even on loopback, and rules out RDMA, which cannot be encrypted. It needs a key.
+    pub fn require_encryption(mut self, required: bool) -> Self {
+        self.settings.require_encryption = required;
+        self
+    }
+
+    /// Whether a plain `host:port` may end up on TCP. By default it may.
+    pub fn tcp_fallback(mut self, allowed: bool) -> Self {
+        self.settings.tcp_fallback = allowed;
+        self
+    }
+
+    /// Names this RDMA address to clients, in place of those that the node finds itself. Port 0
+    /// stands for the RDMA listener's. May be repeated.
+    pub fn advertise(mut self, address: SocketAddr) -> Self {
+        self.settings.advertise.push(address);
+        self
+    }
+
+    /// Declares a traffic class, for [`Node::connect_in`] and for clients to connect in.
+    pub fn class(mut self, class: Class) -> Self {
+        self.settings.classes.push(class);
         self
     }
 
@@ -103,6 +138,13 @@ impl Builder {
         self
     }
 
+    /// How many handlers may be waiting at once, over all connections. Further calls fail as
+    /// [`Overloaded`](crate::ErrorKind::Overloaded) without running. The default is 65,536.
+    pub fn max_running_calls(mut self, calls: usize) -> Self {
+        self.settings.max_running_calls = calls;
+        self
+    }
+
     /// How many peers may be connecting and not yet admitted. As many again may be resuming a
     /// session. Further ones are turned away, and try again. The default is 128.
     pub fn max_half_open(mut self, links: usize) -> Self {
@@ -123,8 +165,9 @@ impl Builder {
     /// Starts the node over another implementation of verbs, such as the adapter model.
     #[doc(hidden)]
     pub async fn start_with_rdma(self, rdma: impl Transport + 'static) -> Result<Node, Error> {
+        let tcp = Tcp::new(verbline_tcp::Options { sources: self.rdma.sources })?;
         let transports: Vec<Box<dyn Transport>> =
-            vec![Box::new(SharedMemory::new()?), Box::new(rdma)];
+            vec![Box::new(SharedMemory::new()?), Box::new(rdma), Box::new(tcp)];
         let node =
             Node::new(verbline_core::Node::start(self.settings, transports)?, self.trusted_network);
         for address in &self.listen {

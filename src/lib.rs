@@ -1,4 +1,4 @@
-//! Typed RPC over RDMA verbs and shared memory.
+//! Typed RPC over RDMA verbs, shared memory and TCP.
 //!
 //! Describe a service as a trait, serve it from one [`Node`] and call it from another:
 //!
@@ -9,13 +9,16 @@
 
 mod address;
 mod builder;
+mod listen;
 mod node;
 
+pub use bytes::Bytes;
 pub use verbline_core::{
-    Call, ClusterKey, Connection, Error, ErrorKind, Idle, Service, Stats, Task,
+    Call, Class, ClusterKey, Connection, Context, Error, ErrorKind, Health, Idle, Keyring,
+    Metadata, Service, Stats, Task, TraceContext,
 };
 #[doc(hidden)]
 pub use verbline_rpc::generated;
-pub use verbline_rpc::{CallError, service};
+pub use verbline_rpc::{CallError, StreamCall, Streaming, Versioned, service};
 
 pub use crate::{builder::Builder, node::Node};

@@ -1,19 +1,13 @@
 //! A process's place in the cluster.
 
 use std::{
-    net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
-use verbline_core::{
-    Connection, Error, ErrorKind, Service, Stats, Task,
-    transport::{Address, Target},
-};
+use verbline_core::{Class, Connection, Error, Health, Keyring, Service, Stats, Task};
 
-use crate::{
-    Builder,
-    address::{RDMA, Resolved, SHM, on},
-};
+use crate::{Builder, address::Written, listen::Binder};
 
 /// Serves calls and makes connections. Clones are handles to the same node.
 ///
@@ -22,12 +16,13 @@ use crate::{
 ///
 /// | Address | Transport |
 /// |---|---|
-/// | `host:port` | Shared memory if the peer is on this host, and RDMA otherwise |
+/// | `host:port` | The first that works of shared memory, RDMA and TCP |
 /// | `shm://name` | Shared memory |
 /// | `rdma://host:port` | RDMA, where `host` is an IP address of the adapter |
+/// | `tcp://host:port` | TCP |
 #[derive(Clone, Debug)]
 pub struct Node {
-    core: verbline_core::Node,
+    pub(crate) core: verbline_core::Node,
     trusted_network: bool,
     addresses: Arc<Mutex<Vec<String>>>,
 }
@@ -54,11 +49,20 @@ impl Node {
 
     /// Connects to the node that listens at `address`.
     pub async fn connect(&self, address: impl AsRef<str>) -> Result<Connection, Error> {
-        let address = address.as_ref();
-        let resolved = Resolved::new(address, &self.core).await;
-        let resolved =
-            resolved.map_err(|error| error.context(format!("cannot connect to {address}")))?;
-        self.core.connect(address, resolved.route()).await
+        self.connect_in(Class::DEFAULT, address).await
+    }
+
+    /// Connects in a traffic [`Class`] that both nodes have declared.
+    pub async fn connect_in(
+        &self,
+        class: &str,
+        address: impl AsRef<str>,
+    ) -> Result<Connection, Error> {
+        let (address, settings) = (address.as_ref(), self.core.settings());
+        let written = Written::parse(address, settings);
+        let written =
+            written.map_err(|error| error.context(format!("cannot connect to {address}")))?;
+        self.core.connect(address, written.destination(settings).in_class(class)).await
     }
 
     /// Accepts peers at `address`, and returns it with any port 0 filled in.
@@ -68,7 +72,8 @@ impl Node {
     /// before listening.
     pub async fn listen(&self, address: impl AsRef<str>) -> Result<String, Error> {
         let address = address.as_ref();
-        let bound = self.bind(address).await;
+        let bound =
+            Binder { node: &self.core, trusted_network: self.trusted_network }.bind(address).await;
         let bound = bound.map_err(|error| error.context(format!("cannot listen on {address}")))?;
         self.listening().push(bound.clone());
         Ok(bound)
@@ -95,52 +100,35 @@ impl Node {
         self.core.stats()
     }
 
+    /// Sets what the node answers to [health checks](Connection::health). It starts as serving.
+    pub fn set_health(&self, health: Health) {
+        self.core.set_health(health);
+    }
+
+    /// Replaces the node's keys, to rotate them. Connections that are already admitted go on.
+    pub async fn set_keys(&self, keys: Keyring) -> Result<(), Error> {
+        self.core.set_keys(keys).await
+    }
+
+    /// Ends the connections of the clients that proved the key of this name, and counts them.
+    /// [Remove the key](Self::set_keys) first, or they connect again.
+    pub fn expel(&self, key_name: &str) -> usize {
+        self.core.expel(key_name)
+    }
+
+    /// Shuts down gracefully. New calls and connections are refused as
+    /// [`ShuttingDown`](crate::ErrorKind::ShuttingDown), which is safe to retry elsewhere, while
+    /// the handlers that are running and the node's own calls finish.
+    ///
+    /// Whatever is left after `limit` is cut off, which is an error. Do not await this in a handler,
+    /// which would wait for itself.
+    pub async fn drain(&self, limit: Duration) -> Result<(), Error> {
+        self.core.drain(limit).await
+    }
+
     /// Stops listening, fails the calls in flight and tells the peers, before it returns.
     pub fn shutdown(&self) {
         self.core.shutdown();
-    }
-
-    async fn bind(&self, address: &str) -> Result<String, Error> {
-        match Resolved::new(address, &self.core).await? {
-            Resolved::Forced(addresses) => {
-                Ok(self.bind_one(addresses[0].clone()).await?.to_string())
-            }
-            Resolved::Automatic(sockets) => self.bind_automatic(sockets[0]).await,
-        }
-    }
-
-    async fn bind_automatic(&self, socket: SocketAddr) -> Result<String, Error> {
-        let mut on_rdma = None;
-        if !socket.ip().is_loopback() {
-            match self.bind_one(on(RDMA, socket)).await {
-                Ok(bound) => on_rdma = Some(bound),
-                Err(error) if error.kind() == ErrorKind::Unavailable => {
-                    tracing::warn!(%socket, %error, "no RDMA, so only this host can connect");
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        let target = on_rdma.as_ref().map_or(Target::Socket(socket), |bound| bound.target.clone());
-        let local = self.bind_one(Address { scheme: SHM, target }).await;
-        let local = local.map_err(|error| match on_rdma {
-            // A listener lasts as long as its node, so the user has to be told of this one.
-            Some(bound) => {
-                self.listening().push(bound.to_string());
-                error.context(format_args!("{bound} now listens, but shared memory does not"))
-            }
-            None => error,
-        });
-        Ok(local?.target.to_string())
-    }
-
-    async fn bind_one(&self, address: Address) -> Result<Address, Error> {
-        // rdma_cm can treat a loopback address as a wildcard, so no RDMA address is exempt.
-        if address.scheme != SHM && !self.trusted_network && self.core.settings().key.is_none() {
-            let rule = "other hosts could reach it, so it needs a cluster key (make one with \
-                        `verbline keygen`) or the statement that the network is trusted";
-            return Err(Error::new(ErrorKind::Config, rule));
-        }
-        self.core.listen(address).await
     }
 
     fn listening(&self) -> MutexGuard<'_, Vec<String>> {

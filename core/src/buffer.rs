@@ -1,9 +1,6 @@
 //! Buffers for long messages, kept so that steady traffic neither allocates nor faults pages in.
 
-use std::{
-    borrow::Cow,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{fork::Birthplace, writer::ROOM};
 
@@ -35,6 +32,10 @@ impl Pool {
         Self { shelves: Mutex::default(), longest_body, birthplace: Birthplace::here() }
     }
 
+    pub(crate) fn unlimited() -> Self {
+        Self::new(usize::MAX)
+    }
+
     /// What this node's own size limit lets a message grow to. Each session checks its own.
     pub(crate) fn longest_body(&self) -> usize {
         self.longest_body
@@ -51,12 +52,6 @@ impl Pool {
         if buffer.capacity() > ROOM && self.is_ours() {
             buffer.clear();
             self.shelves().give(buffer);
-        }
-    }
-
-    pub(crate) fn recycle(&self, message: Cow<'_, [u8]>) {
-        if let Cow::Owned(buffer) = message {
-            self.give(buffer);
         }
     }
 

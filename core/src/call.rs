@@ -2,6 +2,7 @@
 
 use std::{
     hint,
+    mem::{self, ManuallyDrop},
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -10,8 +11,10 @@ use std::{
 use arrayvec::ArrayVec;
 
 use crate::{
-    Connection, DecodeError, EncodeError, Error, ErrorKind, Exchange, Method, Writer,
-    engine::{Timeout, request_too_large},
+    Blob, Boxed, Connection, DecodeError, EncodeError, Error, ErrorKind, Exchange, Method,
+    MethodKind, Options, Response, TraceContext, Writer,
+    context::Scope,
+    engine::{SLOW_PATH, Timeout},
     writer::Room,
 };
 
@@ -23,14 +26,23 @@ use crate::{
 pub struct Call<'c, X: Exchange> {
     /// The arguments, until they are sent.
     exchange: Option<X>,
-    /// The engine's number for the call, while it is in flight.
-    number: Option<u32>,
+    /// Dropped by hand, so that the usual steps are plain stores.
+    progress: ManuallyDrop<Progress>,
     timeout: Timeout,
     connection: &'c Connection,
     method: &'static Method,
 }
 
-// The arguments are only ever read through a plain reference.
+enum Progress {
+    /// Not sent, or ended.
+    Idle,
+    /// In flight under this number of the engine's.
+    Sent(u32),
+    Prepared(Box<Options>),
+    Routed(Boxed<Result<Response, Error>>),
+}
+
+// The arguments are never pinned.
 impl<X: Exchange> Unpin for Call<'_, X> {}
 
 impl<'c, X: Exchange> Call<'c, X> {
@@ -38,7 +50,7 @@ impl<'c, X: Exchange> Call<'c, X> {
     pub(crate) fn new(connection: &'c Connection, method: &'static Method, exchange: X) -> Self {
         Self {
             exchange: Some(exchange),
-            number: None,
+            progress: ManuallyDrop::new(Progress::Idle),
             timeout: connection.timeout,
             connection,
             method,
@@ -47,28 +59,123 @@ impl<'c, X: Exchange> Call<'c, X> {
 
     /// Replaces the connection's timeout for this call. It has no effect after the first poll.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout.into();
+        self.timeout = Timeout::from(timeout).on_slow_path();
         self
+    }
+
+    /// Adds text for the handler to read. It has no effect after the first poll.
+    pub fn metadata(self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.prepare(|options| options.metadata.insert(key, value))
+    }
+
+    /// Makes the call part of a trace. It has no effect after the first poll.
+    pub fn trace(self, trace: TraceContext) -> Self {
+        self.prepare(|options| options.trace = Some(trace))
+    }
+
+    fn prepare(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        if self.exchange.is_some() {
+            let mut options = self.take_options();
+            change(&mut options);
+            *self.progress = Progress::Prepared(Box::new(options));
+        }
+        self
+    }
+
+    fn take_options(&mut self) -> Options {
+        match mem::replace(&mut *self.progress, Progress::Idle) {
+            Progress::Prepared(options) => *options,
+            _ => self.connection.options(),
+        }
     }
 
     /// Returns whether the call has ended already.
     #[inline(always)]
     fn send(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+        let id = self.method.cached_id();
+        if X::NOTIFIES || (id | self.timeout.bits() | Scope::ambient()) & SLOW_PATH != 0 {
+            hint::cold_path();
+            return self.send_with_options(cx);
+        }
         let Connection { engine, peer, .. } = self.connection;
-        let exchange = self.exchange.as_ref().expect("a call was polled after it had finished");
         let mut room = Room::new();
         let mut request = Writer::new(&mut room, &engine.pool);
-        let encoded = request.write(&self.method.id().to_le_bytes());
-        let encoded =
-            encoded.map_err(EncodeError::from).and_then(|()| exchange.encode(&mut request));
+        self.encode(id, &mut request)?;
+        let mut number = Numbered(&mut self.progress);
+        engine.start_call(*peer, self.method, self.timeout, &mut request, cx, &mut number)
+    }
+
+    #[inline(always)]
+    fn encode(&mut self, id: u64, request: &mut Writer<'_>) -> Result<(), Error> {
+        let exchange = self.exchange.as_mut().expect("a call was polled after it had finished");
+        let encoded = request.write(&id.to_le_bytes());
+        let encoded = encoded.map_err(EncodeError::from).and_then(|()| exchange.encode(request));
         self.exchange = None;
-        encoded.map_err(|error| unencodable(error, self.connection))?;
-        engine.start_call(*peer, self.timeout, &mut request, cx, &mut self.number)
+        encoded.map_err(|error| self.connection.unencodable(error))
+    }
+
+    #[inline(never)]
+    fn send_with_options(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+        let (connection @ Connection { engine, peer, .. }, method) = (self.connection, self.method);
+        let options = Options { timeout: Some(self.timeout.into()), ..self.take_options() };
+        if connection.route().is_some() {
+            let mut exchange = self.exchange.take().expect("a call was polled after it finished");
+            let request = connection.request(method, options, |writer| exchange.encode(writer));
+            *self.progress = Progress::Routed(match request {
+                Ok(request) => connection.send(request),
+                Err(error) => Box::pin(std::future::ready(Err(error))),
+            });
+            return Ok(true);
+        }
+        let id = method.id()?;
+        let (mut envelope, timeout) = connection.envelope(method, options)?;
+        envelope.timeout.take_if(|_| method.kind() == MethodKind::Notification);
+        let mut room = Room::new();
+        let mut request = Writer::new(&mut room, &engine.pool);
+        envelope.write(&mut request).map_err(|full| connection.unencodable(full.into()))?;
+        self.encode(id, &mut request)?;
+        let mut number = Numbered(&mut self.progress);
+        engine.start_any_call(*peer, method, timeout.into(), &mut request, cx, &mut number)
+    }
+
+    /// Deals with all but a call that is plain and new, or in flight.
+    #[inline(never)]
+    fn poll_unusual(&mut self, cx: &mut Context<'_>) -> Poll<X::Output> {
+        let Progress::Routed(response) = &mut *self.progress else {
+            return match self.send_with_options(cx) {
+                Ok(true) => Pin::new(self).poll(cx),
+                Ok(false) => Poll::Pending,
+                Err(error) => self.fail(error),
+            };
+        };
+        let response = ready!(response.as_mut().poll(cx));
+        *self.progress = Progress::Idle;
+        match response {
+            Ok(Response { mut body, .. }) => self.decode_with_blobs(&body.head, &mut body.blobs),
+            Err(error) => Poll::Ready(X::fail(error)),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_at_length(&mut self, number: u32, cx: &mut Context<'_>) -> Poll<X::Output> {
+        let reply = ready!(self.connection.engine.poll_call(number, cx));
+        self.progress = ManuallyDrop::new(Progress::Idle);
+        match reply {
+            Ok(mut reply) => {
+                let body = reply.body();
+                self.decode_with_blobs(&body.head, &mut body.blobs)
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
+    fn decode_with_blobs(&self, head: &[u8], blobs: &mut Vec<Blob>) -> Poll<X::Output> {
+        X::decode_with_blobs(head, blobs).map_or_else(|why| self.fail(why.into()), Poll::Ready)
     }
 
     #[inline(always)]
     fn fail(&self, error: Error) -> Poll<X::Output> {
-        Poll::Ready(X::fail(in_context(error, self.method, self.connection)))
+        Poll::Ready(X::fail(self.connection.blame(error, self.method)))
     }
 }
 
@@ -79,32 +186,28 @@ impl<X: Exchange> Future for Call<'_, X> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<X::Output> {
         let this = self.get_mut();
         let number = loop {
-            match this.number {
-                Some(number) => break number,
-                None => match this.send(cx) {
+            match *this.progress {
+                Progress::Sent(number) => break number,
+                Progress::Idle => match this.send(cx) {
                     Ok(true) => {}
                     Ok(false) => return Poll::Pending,
                     Err(error) => return this.fail(error),
                 },
-            }
-        };
-        let (engine, mut short, mut long) = (&*this.connection.engine, ArrayVec::new(), None);
-        let reply = if engine.take_short_reply(number, &mut short) {
-            &short[..]
-        } else {
-            hint::cold_path();
-            match ready!(engine.poll_call(number, cx)) {
-                Ok(reply) => long.insert(reply).bytes(),
-                Err(error) => {
-                    this.number = None;
-                    return this.fail(error);
+                _ => {
+                    hint::cold_path();
+                    return this.poll_unusual(cx);
                 }
             }
         };
-        this.number = None;
-        match X::decode(reply) {
+        let mut reply = ArrayVec::new();
+        if !this.connection.engine.take_short_reply(number, &mut reply) {
+            hint::cold_path();
+            return this.poll_at_length(number, cx);
+        }
+        this.progress = ManuallyDrop::new(Progress::Idle);
+        match X::decode(&reply) {
             Ok(output) => Poll::Ready(output),
-            Err(error) => this.fail(undecodable(error)),
+            Err(error) => this.fail(error.into()),
         }
     }
 }
@@ -112,29 +215,41 @@ impl<X: Exchange> Future for Call<'_, X> {
 impl<X: Exchange> Drop for Call<'_, X> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(number) = self.number {
-            self.connection.engine.abandon_call(number);
+        #[cold]
+        fn abandon(progress: &mut Progress, connection: &Connection) {
+            if let Progress::Sent(number) = mem::replace(progress, Progress::Idle) {
+                connection.engine.abandon_call(number);
+            }
+        }
+        if !matches!(*self.progress, Progress::Idle) {
+            abandon(&mut self.progress, self.connection);
         }
     }
 }
 
-#[cold]
-fn in_context(error: Error, method: &Method, connection: &Connection) -> Error {
-    error.context(format_args!("{method} to {connection}"))
+/// Where the engine notes a call's number, before it runs anything that could panic.
+pub(crate) trait Numbering {
+    fn note(&mut self, number: u32);
 }
 
-#[cold]
-fn unencodable(error: EncodeError, connection: &Connection) -> Error {
-    match error {
-        EncodeError::TooLarge => request_too_large(connection.engine.pool.longest_body()),
-        EncodeError::Invalid(why) => {
-            Error::new(ErrorKind::Codec, format!("cannot encode the arguments: {why}"))
-        }
+struct Numbered<'p>(&'p mut ManuallyDrop<Progress>);
+
+impl Numbering for Numbered<'_> {
+    #[inline(always)]
+    fn note(&mut self, number: u32) {
+        *self.0 = ManuallyDrop::new(Progress::Sent(number));
     }
 }
 
-#[cold]
-fn undecodable(DecodeError(why): DecodeError) -> Error {
-    let message = format!("cannot read the reply ({why}); do both ends use the same types?");
-    Error::new(ErrorKind::Codec, message).with_may_have_run(true)
+impl Numbering for Option<u32> {
+    fn note(&mut self, number: u32) {
+        *self = Some(number);
+    }
+}
+
+impl From<DecodeError> for Error {
+    #[cold]
+    fn from(DecodeError(why): DecodeError) -> Self {
+        Self::new(ErrorKind::Codec, format!("cannot read the reply: {why}")).with_may_have_run(true)
+    }
 }

@@ -17,7 +17,7 @@ struct Details {
 }
 
 /// The kinds of [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting, address, key file or service is not valid.
@@ -40,6 +40,16 @@ pub enum ErrorKind {
     TooLarge,
     /// The peer serves no method of that name.
     UnknownMethod,
+    /// The two ends have different types for the method.
+    TypeMismatch,
+    /// The server is at its limit of running calls.
+    Overloaded,
+    /// The server is draining, and takes no new calls.
+    ShuttingDown,
+    /// Middleware turned the call down.
+    Rejected,
+    /// A stream was cut short.
+    Aborted,
     /// A value could not be encoded, or decoded as the expected type.
     Codec,
     /// The handler or task panicked.
@@ -73,13 +83,19 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_may_have_run(mut self, may_have_run: bool) -> Self {
+    /// Says whether the handler may have started.
+    #[must_use]
+    pub fn with_may_have_run(mut self, may_have_run: bool) -> Self {
         self.0.may_have_run = may_have_run;
         self
     }
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "this node, or the runtime that drove it, has shut down")
+    }
+
+    pub(crate) fn draining() -> Self {
+        Self::new(ErrorKind::ShuttingDown, "the server is shutting down; call another")
     }
 
     pub(crate) fn forked() -> Self {
@@ -116,7 +132,7 @@ impl From<Fault> for Error {
 
 /// Makes a peer's bytes fit for a log line: short, and free of control characters.
 pub(crate) fn peer_text(bytes: &[u8]) -> String {
-    const LONGEST: usize = 400;
+    const LONGEST: usize = 512;
     // A copy first: the peer may still be able to change the bytes after they are validated.
     let bytes = bytes[..bytes.len().min(LONGEST)].to_vec();
     let text = String::from_utf8_lossy(&bytes);

@@ -7,6 +7,7 @@ use std::{
     os::unix::fs::OpenOptionsExt,
     path::Path,
     str::FromStr,
+    sync::Arc,
 };
 
 use crate::{Error, ErrorKind};
@@ -78,6 +79,38 @@ impl FromStr for ClusterKey {
 impl fmt::Debug for ClusterKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("ClusterKey(..)")
+    }
+}
+
+/// The keys that a node accepts, each under a name that handlers can read. It dials with the first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Keyring(Vec<(Arc<str>, ClusterKey)>);
+
+impl Keyring {
+    /// Adds a key after the others, or replaces the one of that name.
+    #[must_use]
+    pub fn with(mut self, name: &str, key: ClusterKey) -> Self {
+        match self.0.iter_mut().find(|(known, _)| &**known == name) {
+            Some((_, old)) => *old = key,
+            None => self.0.push((name.into(), key)),
+        }
+        self
+    }
+
+    /// Whether it has no key.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn named(&self) -> &[(Arc<str>, ClusterKey)] {
+        &self.0
+    }
+}
+
+/// One key, named `default`.
+impl From<ClusterKey> for Keyring {
+    fn from(key: ClusterKey) -> Self {
+        Self::default().with("default", key)
     }
 }
 

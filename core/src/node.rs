@@ -7,17 +7,20 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::oneshot;
 
 use crate::{
-    Connection, Engines, Error, ErrorKind, Service, Settings, Task,
+    Connection, Destination, Engines, Error, ErrorKind, Health, Keyring, Metrics, Route, Service,
+    Settings, Task,
     control::{Command, Control, Dialler, Postbox},
-    driver::{Driver, Running, Services, start_on_tokio, start_pinned},
+    driver::{Driver, Gate, Running, Services, Tallies, start_on_tokio, start_pinned},
     engine::Engine,
     fork::Birthplace,
+    health::Unwell,
+    settings::LONGEST_TIMEOUT,
     transport::{Address, Transport},
 };
 
@@ -31,8 +34,8 @@ pub struct Node(Arc<Shared>);
 struct Shared {
     settings: Settings,
     engines: Vec<Arc<Engine>>,
-    /// By lane.
-    schemes: Vec<&'static str>,
+    unwell: Unwell,
+    tallies: Arc<Tallies>,
     /// The drivers own the services, which may in turn hold connections of this node.
     services: Weak<Services>,
     control: Postbox,
@@ -62,6 +65,8 @@ pub struct Stats {
     pub calls_made: usize,
     /// Calls made to this node that are unanswered.
     pub calls_served: usize,
+    /// The ends of streaming calls that are not dropped.
+    pub streams: usize,
     /// How often a session has moved to a new link, since the node started.
     pub links_replaced: u64,
 }
@@ -77,24 +82,28 @@ impl Parts {
         let settings = settings.checked()?;
         let (postbox, commands) = Postbox::new()?;
         let mut engines = Vec::new();
+        let schemes: Vec<_> = transports.iter().map(|transport| transport.scheme()).collect();
         for index in 0..settings.engines.count() {
-            let lanes = transports.iter_mut().map(|transport| transport.add_lane());
-            let lanes = lanes.collect::<Result<_, _>>()?;
-            engines.push(Arc::new(Engine::new(
-                index,
-                lanes,
-                &settings,
-                postbox.clone(),
-                clock.clone(),
-            )?));
+            let mut lanes = Vec::new();
+            for _ in &settings.classes {
+                for transport in &mut transports {
+                    lanes.push(transport.add_lane()?);
+                }
+            }
+            let (control, clock) = (postbox.clone(), clock.clone());
+            engines.push(Arc::new(Engine::new(index, lanes, &schemes, &settings, control, clock)?));
         }
-        let services = Arc::<Services>::default();
+        let (gate, tallies) = (Arc::new(Gate::new(settings.max_running_calls)), Arc::default());
+        let services = Arc::new(Services::new(gate.clone(), Arc::clone(&tallies)));
+        let unwell = Unwell::default();
+        services.add(Box::new(unwell.clone()))?;
         let drivers = engines.iter().map(|engine| Driver::new(engine.clone(), services.clone()));
         let drivers = drivers.collect();
         let node = Node(Arc::new(Shared {
             settings: settings.clone(),
             engines: engines.clone(),
-            schemes: transports.iter().map(|transport| transport.scheme()).collect(),
+            unwell,
+            tallies,
             services: Arc::downgrade(&services),
             control: postbox.clone(),
             control_thread: Mutex::new(None),
@@ -103,7 +112,7 @@ impl Parts {
             spawns: 0.into(),
         }));
         let control =
-            Control::new(settings, engines, transports, (postbox, commands), seed, clock())?;
+            Control::new(settings, engines, transports, (postbox, commands), gate, seed, clock())?;
         Ok(Self { node, control, drivers })
     }
 }
@@ -131,29 +140,42 @@ impl Node {
 
     /// Accepts peers at `address`, and returns it with any port 0 filled in.
     pub async fn listen(&self, address: Address) -> Result<Address, Error> {
-        self.check_process()?;
-        let (reply, bound) = oneshot::channel();
-        self.control().post(Command::Listen(address, reply));
-        bound.await.map_err(|_| Error::closed())?
+        self.ask(|reply| Command::Listen(address, reply)).await?
     }
 
-    /// Connects through the first address of `route` that takes a link. Errors call it `name`.
-    pub async fn connect(&self, name: &str, route: Vec<Address>) -> Result<Connection, Error> {
+    /// Stops accepting peers at an address that [`listen`](Self::listen) returned.
+    pub async fn unlisten(&self, address: Address) {
+        _ = self.ask(|reply| Command::Unlisten(address, reply)).await;
+    }
+
+    /// Connects through the first address that takes a link. Errors call the server `name`.
+    pub async fn connect(
+        &self,
+        name: &str,
+        to: impl Into<Destination>,
+    ) -> Result<Connection, Error> {
         self.check_process()?;
-        if route.is_empty() {
-            return Err(Error::new(ErrorKind::Config, format!("{name} has no address")));
-        }
+        let to = to.into();
+        let class = self.settings().class(&to.class).ok_or_else(|| {
+            let message = format!("this node has no traffic class {:?}; declare it", to.class);
+            Error::new(ErrorKind::Config, message)
+        })?;
         let dial = self.0.dials.fetch_add(1, Relaxed);
         let index = self.choose_engine(dial);
         let engine = self.0.engines[index].clone();
         let now = (engine.clock)();
-        let connection = Connection::new(self.clone(), engine, dial, name.into());
+        let connection = Connection::dialled(self.clone(), engine, dial, name.into());
         let (reply, connected) = oneshot::channel();
-        let dialler = Dialler::new(index, connection.peer, route, reply, now);
+        let dialler = Box::new(Dialler::new((index, class), connection.peer, to, reply, now));
         self.control().post(Command::Connect(dial, dialler));
         let result = connected.await.unwrap_or_else(|_| Err(Error::closed()));
         result.map_err(|error| error.context(format_args!("cannot connect to {name}")))?;
         Ok(connection)
+    }
+
+    /// A connection whose calls go to `route`. Errors call it `name`.
+    pub fn route(&self, name: &str, route: impl Route) -> Connection {
+        Connection::routed(self.clone(), self.0.engines[0].clone(), name.into(), route)
     }
 
     /// Answers calls to the methods of `service`, on every engine.
@@ -175,9 +197,48 @@ impl Node {
     pub fn stats(&self) -> Stats {
         let mut stats = Stats::default();
         if self.check_process().is_ok() {
-            self.0.engines.iter().for_each(|engine| engine.state.lock().add_to(&mut stats));
+            self.0.engines.iter().for_each(|engine| engine.state.lock().add_to_stats(&mut stats));
         }
         stats
+    }
+
+    /// Adds up what the node has counted.
+    pub fn metrics(&self) -> Metrics {
+        let mut metrics = Metrics::default();
+        if self.check_process().is_ok() {
+            self.0.engines.iter().for_each(|it| it.state.lock().add_to_metrics(&mut metrics));
+            self.0.tallies.add_to(&mut metrics);
+        }
+        metrics
+    }
+
+    /// Sets what the node answers to health checks.
+    pub fn set_health(&self, health: Health) {
+        self.0.unwell.set(health);
+    }
+
+    /// Replaces the keys for links made from now on.
+    pub async fn set_keys(&self, keys: Keyring) -> Result<(), Error> {
+        if keys.is_empty() != self.settings().keys.is_empty() {
+            let rule = "a running node cannot gain its first key or lose its last";
+            return Err(Error::new(ErrorKind::Config, rule));
+        }
+        self.ask(|reply| Command::SetKeys(keys, reply)).await
+    }
+
+    /// Ends the sessions of the clients that proved the key of this name, and counts them.
+    pub fn expel(&self, key_name: &str) -> usize {
+        let engines = self.0.engines.iter();
+        engines.flat_map(|it| it.update_unless_forked(|state| Ok(state.expel(key_name)))).sum()
+    }
+
+    /// Refuses new calls, waits up to `limit` for the others, and shuts down.
+    pub async fn drain(&self, limit: Duration) -> Result<(), Error> {
+        let deadline = (self.0.engines[0].clock)() + limit.min(LONGEST_TIMEOUT);
+        let finished = self.ask(|reply| Command::Drain(deadline, reply)).await?;
+        self.shutdown();
+        let message = format!("calls were still running after {limit:?}, and were cut off");
+        finished.then_some(()).ok_or(Error::new(ErrorKind::DeadlineExceeded, message))
     }
 
     /// Ends every session and stops listening, before it returns.
@@ -185,8 +246,14 @@ impl Node {
         self.0.shutdown();
     }
 
-    pub(crate) fn scheme(&self, lane: usize) -> &'static str {
-        self.0.schemes[lane]
+    async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, Error> {
+        self.check_process()?;
+        let (reply, answer) = oneshot::channel();
+        self.control().post(command(reply));
+        answer.await.map_err(|_| Error::closed())
     }
 
     pub(crate) fn control(&self) -> &Postbox {

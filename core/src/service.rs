@@ -1,47 +1,8 @@
 //! What core needs to know of typed calls: how to turn them into bytes, and how to run them.
 
-use std::{
-    fmt,
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
-use crate::{Error, Overflow, Writer};
-
-/// A method of a service. On the wire it is a hash of its name, so its position does not matter.
-#[derive(Debug)]
-pub struct Method {
-    name: &'static str,
-    id: u64,
-}
-
-impl Method {
-    /// The method with this full name, such as `Prices.quote`.
-    pub const fn named(name: &'static str) -> Self {
-        // FNV-1a.
-        let (mut id, mut at) = (0xcbf2_9ce4_8422_2325_u64, 0);
-        while at < name.len() {
-            id = (id ^ name.as_bytes()[at] as u64).wrapping_mul(0x0100_0000_01b3);
-            at += 1;
-        }
-        Self { name, id }
-    }
-
-    /// The full name.
-    pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    #[inline]
-    pub(crate) fn id(&self) -> u64 {
-        self.id
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.name.fmt(f)
-    }
-}
+use crate::{Blob, Error, ErrorKind, Method, Overflow, Writer, wire::too_large};
 
 /// Why a value did not become bytes.
 #[derive(Debug)]
@@ -67,11 +28,20 @@ pub trait Exchange {
     /// What awaiting the call gives.
     type Output;
 
-    /// Writes the arguments.
-    fn encode(&self, request: &mut Writer<'_>) -> Result<(), EncodeError>;
+    /// Whether the method is a notification.
+    const NOTIFIES: bool = false;
+
+    /// Writes the arguments, and may give away their byte strings.
+    fn encode(&mut self, request: &mut Writer<'_>) -> Result<(), EncodeError>;
 
     /// Reads the reply.
     fn decode(reply: &[u8]) -> Result<Self::Output, DecodeError>;
+
+    /// Reads a reply that may have blobs.
+    fn decode_with_blobs(reply: &[u8], blobs: &mut Vec<Blob>) -> Result<Self::Output, DecodeError> {
+        let unexpected = || Err(DecodeError("it has an unexpected blob".into()));
+        if blobs.is_empty() { Self::decode(reply) } else { unexpected() }
+    }
 
     /// The output of a call that failed.
     fn fail(error: Error) -> Self::Output;
@@ -93,17 +63,17 @@ pub trait Handler: Send {
     fn start(
         &mut self,
         request: &[u8],
+        blobs: &mut Vec<Blob>,
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), Box<HandlerError>>>;
+    ) -> Poll<Handled>;
 
     /// Polls a call that was pending.
-    fn resume(
-        &mut self,
-        cx: &mut Context<'_>,
-        reply: &mut Writer<'_>,
-    ) -> Poll<Result<(), Box<HandlerError>>>;
+    fn resume(&mut self, cx: &mut Context<'_>, reply: &mut Writer<'_>) -> Poll<Handled>;
 }
+
+/// Whether a [`Handler`] wrote its reply.
+pub type Handled = Result<(), Box<HandlerError>>;
 
 /// Why a [`Handler`] wrote no reply.
 #[derive(Debug)]
@@ -112,4 +82,26 @@ pub enum HandlerError {
     Request(DecodeError),
     /// The method ran, and its result could not be written.
     Reply(EncodeError),
+    /// Middleware or a stream ended the call. The caller gets the text, and the kind if the wire has
+    /// a code for it.
+    Failed(Error),
+}
+
+impl HandlerError {
+    /// What the caller is told.
+    pub(crate) fn into_error(self, longest_body: usize) -> Error {
+        let (kind, message, may_have_run) = match self {
+            Self::Request(DecodeError(why)) => {
+                (ErrorKind::Codec, format!("the server cannot read the arguments: {why}"), false)
+            }
+            Self::Reply(EncodeError::Invalid(why)) => {
+                (ErrorKind::Codec, format!("the server cannot encode the result: {why}"), true)
+            }
+            Self::Reply(EncodeError::TooLarge) => {
+                (ErrorKind::TooLarge, too_large("reply", longest_body), true)
+            }
+            Self::Failed(error) => return error,
+        };
+        Error::new(kind, message).with_may_have_run(may_have_run)
+    }
 }

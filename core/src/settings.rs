@@ -1,8 +1,8 @@
 //! What a node can be told.
 
-use std::time::Duration;
+use std::{cmp::Reverse, collections::BTreeSet, net::SocketAddr, time::Duration};
 
-use crate::{ClusterKey, Error, ErrorKind, session::TICK};
+use crate::{Class, Error, ErrorKind, Keyring, session::TICK};
 
 /// The settings of a node. `verbline::Builder` documents each.
 #[derive(Clone, Debug)]
@@ -10,12 +10,17 @@ use crate::{ClusterKey, Error, ErrorKind, session::TICK};
 pub struct Settings {
     pub engines: Engines,
     pub idle: Idle,
-    pub key: Option<ClusterKey>,
+    pub keys: Keyring,
+    pub require_encryption: bool,
+    pub tcp_fallback: bool,
+    pub advertise: Vec<SocketAddr>,
+    pub classes: Vec<Class>,
     pub call_timeout: Duration,
     pub connect_timeout: Duration,
     pub peer_timeout: Duration,
     pub max_message_size: usize,
     pub max_concurrent_calls: usize,
+    pub max_running_calls: usize,
     pub max_half_open: usize,
 }
 
@@ -49,12 +54,17 @@ impl Default for Settings {
         Self {
             engines: Engines::Tokio(1),
             idle: Idle::default(),
-            key: None,
+            keys: Keyring::default(),
+            require_encryption: false,
+            tcp_fallback: true,
+            advertise: Vec::new(),
+            classes: Vec::new(),
             call_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(5),
             peer_timeout: Duration::from_secs(3),
             max_message_size: 256 << 20,
             max_concurrent_calls: 16_384,
+            max_running_calls: 65_536,
             max_half_open: 128,
         }
     }
@@ -64,6 +74,8 @@ impl Default for Settings {
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Lengths travel as 32 bits.
 const LARGEST_MESSAGE: usize = 3 << 30;
+/// Each class has lanes of its own on every engine.
+const MOST_CLASSES: usize = 16;
 
 impl Engines {
     pub(crate) fn count(&self) -> usize {
@@ -75,8 +87,33 @@ impl Engines {
 }
 
 impl Settings {
+    pub(crate) fn class(&self, name: &str) -> Option<usize> {
+        self.classes.iter().position(|class| &*class.name == name)
+    }
+
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
+        if self.class(Class::DEFAULT).is_none() {
+            self.classes.push(Class::new(Class::DEFAULT));
+        }
+        self.classes.sort_by_key(|class| Reverse(class.priority));
+        let tags: BTreeSet<_> = self.classes.iter().map(Class::tag).collect();
+        let is_name = |class: &Class| (1..=64).contains(&class.name.len());
         let rules = [
+            (self.classes.len() <= MOST_CLASSES, "a node has at most 16 traffic classes"),
+            (self.classes.iter().all(is_name), "the name of a class has from 1 to 64 bytes"),
+            (
+                tags.len() == self.classes.len(),
+                "two classes have one name, or its hash; rename one",
+            ),
+            (
+                !self.require_encryption || !self.keys.is_empty(),
+                "require_encryption needs a key; make one with `verbline keygen`",
+            ),
+            (self.engines.count() < 1 << 16, "a node has at most 65,535 engines"),
+            (
+                (1..=1 << 32).contains(&self.max_running_calls),
+                "max_running_calls must be from 1 to 4,294,967,296",
+            ),
             (self.engines.count() > 0, "a node needs at least one engine or core"),
             (self.peer_timeout >= 10 * TICK, "peer_timeout must be at least 1 s"),
             (!self.connect_timeout.is_zero(), "connect_timeout must be more than zero"),

@@ -1,6 +1,6 @@
 //! The bytes of an admitted session. `docs/protocol.md` specifies them.
 
-use crate::transport::MIN_PACKET;
+use crate::{Error, ErrorKind, error::peer_text, transport::MIN_PACKET};
 
 /// Both headers are one little-endian 64-bit word.
 pub(crate) const HEADER: usize = 8;
@@ -9,7 +9,7 @@ pub(crate) const METHOD_ID: usize = 8;
 /// The longest body that travels as one frame. A longer one is *large*, and goes in pieces.
 pub(crate) const LONGEST_WHOLE: usize = MIN_PACKET - 2 * HEADER;
 /// What a body may exceed the size limit by, so that a byte string of just that size still fits
-/// beside its length and the method id.
+/// beside its length, the method id and a timeout.
 pub(crate) const FRAMING_ALLOWANCE: usize = 64;
 
 /// How the peer broke the protocol.
@@ -23,6 +23,8 @@ pub(crate) enum PacketKind {
     Ack = 2,
     /// The end of the session, and why, as text.
     Goodbye = 3,
+    /// A goodbye from a server that has answered every call that it started.
+    Drained = 4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +56,7 @@ impl PacketHeader {
             1 => PacketKind::Data,
             2 => PacketKind::Ack,
             3 => PacketKind::Goodbye,
+            4 => PacketKind::Drained,
             _ => return Err("a packet is of an unknown kind"),
         };
         let (window, number, received) = ((word >> 8) as u8, (word >> 16) as u16, word >> 32);
@@ -65,13 +68,17 @@ impl PacketHeader {
 pub(crate) enum FrameKind {
     Request = 1,
     Reply = 2,
-    /// Ends a call with a [`FailureCode`] and text.
+    /// Ends a call with a code and text.
     Failure = 3,
     /// Asks for a call to be ended early. It still gets its reply or failure.
     Cancel = 4,
-    /// Announces the length of a large request or reply, whose pieces follow.
+    /// Announces the parts of a large request or reply, whose pieces follow.
     Begin = 5,
     Piece = 6,
+    /// The next bytes of a call's stream, or with none its end.
+    Data = 7,
+    /// Lets a stream send this many more bytes.
+    Credit = 8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,9 +98,9 @@ impl<'a> Frame<'a> {
             .to_le_bytes()
     }
 
-    /// A packet holds the frames of a large message, or others, and never both.
+    /// A packet holds the frames of small messages, or others, and never both.
     #[inline]
-    pub(crate) fn are_of_large_message(frames: &[u8]) -> bool {
+    pub(crate) fn travel_apart(frames: &[u8]) -> bool {
         frames.first().is_some_and(|&kind| kind >= FrameKind::Begin as u8)
     }
 
@@ -109,6 +116,8 @@ impl<'a> Frame<'a> {
             4 => FrameKind::Cancel,
             5 => FrameKind::Begin,
             6 => FrameKind::Piece,
+            7 => FrameKind::Data,
+            8 => FrameKind::Credit,
             _ => return Err("a frame has an unknown kind or flag"),
         };
         let len = usize::from((word >> 16) as u16);
@@ -117,36 +126,31 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// Why a server ended a call without a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FailureCode {
-    UnknownMethod = 1,
-    BadRequest = 2,
-    BadReply = 3,
-    ReplyTooLarge = 4,
-    Panicked = 5,
-    Cancelled = 6,
+/// The kinds of error that a failure can name, by their codes from 1.
+const FAILURES: [ErrorKind; 10] = [
+    ErrorKind::Rejected,
+    ErrorKind::UnknownMethod,
+    ErrorKind::TypeMismatch,
+    ErrorKind::Codec,
+    ErrorKind::TooLarge,
+    ErrorKind::Panicked,
+    ErrorKind::Aborted,
+    ErrorKind::Overloaded,
+    ErrorKind::ShuttingDown,
+    ErrorKind::DeadlineExceeded,
+];
+
+/// The body of a failure: a code, whether the handler may have run, and text.
+pub(crate) fn failure(error: &Error) -> Vec<u8> {
+    let code = FAILURES.iter().position(|&kind| kind == error.kind()).unwrap_or(0) + 1;
+    [&[code as u8, error.may_have_run().into()], clipped(&error.to_string())].concat()
 }
 
-impl FailureCode {
-    pub(crate) fn split(body: &[u8]) -> Result<(Self, &[u8]), Violation> {
-        let (code, text) = body.split_first().ok_or("a failure has no code")?;
-        let code = match code {
-            1 => Self::UnknownMethod,
-            2 => Self::BadRequest,
-            3 => Self::BadReply,
-            4 => Self::ReplyTooLarge,
-            5 => Self::Panicked,
-            6 => Self::Cancelled,
-            _ => return Err("a failure has an unknown code"),
-        };
-        Ok((code, text))
-    }
-
-    /// The body of a failure.
-    pub(crate) fn with(self, detail: &str) -> Vec<u8> {
-        [&[self as u8], clipped(detail)].concat()
-    }
+pub(crate) fn read_failure(body: &[u8]) -> Result<Error, Violation> {
+    let &[code, may_have_run, ref text @ ..] = body else { return Err("a failure has no code") };
+    let kind = usize::from(code).checked_sub(1).and_then(|at| FAILURES.get(at));
+    let error = Error::new(*kind.ok_or("a failure has an unknown code")?, peer_text(text));
+    Ok(error.with_may_have_run(may_have_run != 0))
 }
 
 /// The part of a reason that is sent, so that it always fits one frame.

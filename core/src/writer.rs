@@ -1,10 +1,16 @@
 //! Where a message is encoded.
 
-use std::{borrow::Cow, mem};
+use std::{io, mem};
 
 use arrayvec::ArrayVec;
+use bytes::Bytes;
 
-use crate::buffer::{Pool, append};
+use crate::{
+    Blob, Body,
+    body::Data,
+    buffer::{Pool, append},
+    wire::LONGEST_WHOLE,
+};
 
 /// Little enough to lie in the frame of every future that makes a call.
 pub(crate) const ROOM: usize = 1024;
@@ -16,7 +22,7 @@ pub struct Writer<'a> {
     /// The latest bytes.
     tail: &'a mut Room,
     /// The bytes before those, once the message has outgrown its room.
-    spilled: Option<Vec<u8>>,
+    spilled: Option<Body>,
     pool: &'a Pool,
 }
 
@@ -37,20 +43,37 @@ impl<'a> Writer<'a> {
         self.tail.try_extend_from_slice(bytes).or_else(|_| self.spill(bytes))
     }
 
+    /// Takes `bytes` as the value of a field, without copying them. At most [`Blob::MOST`] fields
+    /// can go so, each with at least [`Blob::SHORTEST`] bytes.
+    pub fn attach(&mut self, field: u32, bytes: Bytes) {
+        let blob = Blob { field, data: Data::Shared(bytes) };
+        self.spilled.get_or_insert_default().blobs.push(blob);
+    }
+
+    /// Appends a message that is already encoded.
+    pub fn append(&mut self, Body { head, blobs }: Body) -> Result<(), Overflow> {
+        blobs.into_iter().for_each(|blob| self.attach(blob.field, blob.into_bytes()));
+        let written = self.write(&head);
+        self.pool.give(head);
+        written
+    }
+
     #[cold]
     fn spill(&mut self, bytes: &[u8]) -> Result<(), Overflow> {
         let spilled = self.spilled.get_or_insert_default();
-        let len = spilled.len() + self.tail.len() + bytes.len();
-        if len > self.pool.longest_body() {
+        let more = self.tail.len() + bytes.len();
+        if spilled.size() + more > self.pool.longest_body() {
             return Err(Overflow);
         }
-        if len > spilled.capacity() {
-            let mut larger = self.pool.take(len);
-            append(&mut larger, spilled);
-            self.pool.give(mem::replace(spilled, larger));
+        let head = &mut spilled.head;
+        if head.len() + more > head.capacity() {
+            // Twice the room at least, which the pool keeps.
+            let mut larger = self.pool.take((head.len() + more).max(2 * ROOM));
+            append(&mut larger, head);
+            self.pool.give(mem::replace(head, larger));
         }
-        spilled.extend_from_slice(self.tail);
-        append(spilled, bytes);
+        head.extend_from_slice(self.tail);
+        append(head, bytes);
         self.tail.clear();
         Ok(())
     }
@@ -69,16 +92,44 @@ impl<'a> Writer<'a> {
 
     /// Starts again after any message.
     pub(crate) fn discard(&mut self) {
-        self.spilled = None;
+        if let Some(spilled) = self.spilled.take() {
+            self.pool.give(spilled.head);
+        }
         self.restart();
     }
 
-    /// The message, of any size.
-    pub(crate) fn finish(&mut self) -> Result<Cow<'_, [u8]>, Overflow> {
+    /// Ends the message, and lends it if it is large.
+    pub(crate) fn seal(&mut self) -> Result<Option<&mut Body>, Overflow> {
         if self.spilled.is_some() {
             self.spill(&[])?;
         }
-        Ok(self.spilled.take().map_or(Cow::Borrowed(self.tail), Cow::Owned))
+        Ok(self.spilled.as_mut().filter(|body| body.size() > LONGEST_WHOLE))
+    }
+
+    /// A sealed message, if it fits one frame.
+    pub(crate) fn whole(&self) -> Option<&[u8]> {
+        match &self.spilled {
+            None => Some(self.tail),
+            Some(body) => (body.size() <= LONGEST_WHOLE).then_some(&body.head),
+        }
+    }
+
+    /// Ends the message, and takes it.
+    pub(crate) fn take(&mut self) -> Result<Body, Overflow> {
+        self.seal()?;
+        Ok(self.spilled.take().unwrap_or_else(|| self.tail.take().to_vec().into()))
+    }
+}
+
+impl io::Write for Writer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Writer::write(self, bytes)
+            .map(|()| bytes.len())
+            .map_err(|_| io::ErrorKind::StorageFull.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -97,7 +148,7 @@ mod tests {
                 writer.discard();
                 let written = bytes[..len].chunks(step).try_for_each(|chunk| writer.write(chunk));
                 assert_eq!(writer.short().is_some(), len <= ROOM);
-                let message = written.and_then(|()| writer.finish()).ok();
+                let message = written.and_then(|()| writer.take()).ok().map(|body| body.head);
                 assert_eq!(message.as_deref(), (len <= LIMIT).then_some(&bytes[..len]));
             }
         }

@@ -4,9 +4,12 @@ use std::ptr;
 
 use postcard::{Error, de_flavors, ser_flavors};
 use serde::{Serialize, de::DeserializeOwned};
-use verbline_core::{DecodeError, EncodeError, Writer};
+use verbline_core::{Blob, DecodeError, EncodeError, Writer};
 
-use crate::bounded::{self, EMPTY_ELEMENTS, TOO_MANY};
+use crate::{
+    bounded::{self, EMPTY_ELEMENTS, TOO_MANY},
+    field::Fields,
+};
 
 /// The stack that decoding may take: a quarter of a default thread's, and thousands of levels of a
 /// recursive type. Without a bound, a peer could overflow the stack and end the process.
@@ -15,7 +18,11 @@ const DECODE_STACK: usize = 512 * 1024;
 const TOO_DEEP: Error = Error::DeserializeBadCrc;
 
 #[inline]
-pub(crate) fn encode(value: &impl Serialize, to: &mut Writer<'_>) -> Result<(), EncodeError> {
+pub(crate) fn encode(
+    value: &mut (impl Fields + Serialize),
+    to: &mut Writer<'_>,
+) -> Result<(), EncodeError> {
+    value.detach(0, to);
     let mut serializer = postcard::Serializer { output: Sink(to) };
     value.serialize(&mut serializer).map_err(unencodable)
 }
@@ -31,8 +38,26 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError
     }
 }
 
+/// Decodes fields, and puts their blobs back.
+#[inline(always)]
+pub(crate) fn decode_fields<T: Fields + DeserializeOwned>(
+    bytes: &[u8],
+    blobs: &mut Vec<Blob>,
+) -> Result<T, DecodeError> {
+    #[inline(never)]
+    fn with_blobs<T: Fields + DeserializeOwned>(
+        bytes: &[u8],
+        blobs: &mut Vec<Blob>,
+    ) -> Result<T, DecodeError> {
+        let mut fields: T = decode(bytes)?;
+        blobs.drain(..).try_for_each(|blob| fields.attach(blob.field(), blob))?;
+        Ok(fields)
+    }
+    if blobs.is_empty() { decode(bytes) } else { with_blobs(bytes, blobs) }
+}
+
 #[cold]
-fn unencodable(error: Error) -> EncodeError {
+pub(crate) fn unencodable(error: Error) -> EncodeError {
     match error {
         Error::SerializeBufferFull => EncodeError::TooLarge,
         error => EncodeError::Invalid(explain(&error)),

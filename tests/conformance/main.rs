@@ -10,10 +10,10 @@ mod support;
 use libtest_mimic::{Arguments, Trial};
 use support::rig::{Drive, Medium, Rig, in_lab};
 
-const ALL: &[Medium] = &[Medium::Shm, Medium::Model, Medium::SoftRoce];
+const ALL: &[Medium] = &[Medium::Shm, Medium::Tcp, Medium::Model, Medium::SoftRoce];
 /// The model lives in one process.
-const BETWEEN_PROCESSES: &[Medium] = &[Medium::Shm, Medium::SoftRoce];
-/// A shared-memory link fails only with its peer.
+const BETWEEN_PROCESSES: &[Medium] = &[Medium::Shm, Medium::Tcp, Medium::SoftRoce];
+/// Other links end their session when they fail.
 const RESUMABLE: &[Medium] = &[Medium::Model, Medium::SoftRoce];
 /// On RDMA, credits stop a client that reads nothing from sending much.
 const SHARED_MEMORY: &[Medium] = &[Medium::Shm];

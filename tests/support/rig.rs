@@ -10,6 +10,7 @@ use verbline_core::transport::Transport;
 use verbline_ib::{Options, Rdma};
 use verbline_ib_model::{Config, Fabric, Process};
 use verbline_shm::SharedMemory;
+use verbline_tcp::Tcp;
 
 use super::{
     PATIENCE,
@@ -19,6 +20,8 @@ use super::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
     Shm,
+    /// On loopback.
+    Tcp,
     /// The verbs transport on the adapter model.
     Model,
     /// The verbs transport on two Soft-RoCE devices, which exist only in the lab's guest.
@@ -110,6 +113,7 @@ impl Rig {
     pub fn new_address(&self) -> String {
         match self.medium {
             Medium::Shm => format!("shm://test-{:x}", fastrand::u64(..)),
+            Medium::Tcp => "tcp://127.0.0.1:0".into(),
             Medium::Model | Medium::SoftRoce => format!("rdma://{}:0", self.ip(Side::Server)),
         }
     }
@@ -136,6 +140,7 @@ impl Rig {
     pub fn transport(&self, side: Side) -> Box<dyn Transport> {
         match self.medium {
             Medium::Shm => Box::new(SharedMemory::new().unwrap()),
+            Medium::Tcp => Box::new(Tcp::new(verbline_tcp::Options::default()).unwrap()),
             Medium::Model | Medium::SoftRoce => Box::new(self.rdma(side)),
         }
     }

@@ -46,6 +46,9 @@ impl Tamperer {
 pub fn parse(address: &str) -> Address {
     match address.split_once("://").unwrap() {
         ("shm", name) => Address { scheme: "shm", target: Target::Name(name.into()) },
+        ("tcp", socket) => {
+            Address { scheme: "tcp", target: Target::Socket(socket.parse().unwrap()) }
+        }
         (_, socket) => Address { scheme: "rdma", target: Target::Socket(socket.parse().unwrap()) },
     }
 }

@@ -3,8 +3,11 @@
 
 mod dials;
 mod greetings;
-pub(crate) mod handshake;
+mod handshake;
 mod host;
+mod itinerary;
+mod listeners;
+pub(crate) mod messages;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,10 +20,14 @@ use crossbeam_channel::{Receiver, Sender};
 use tokio::sync::oneshot;
 
 pub(crate) use self::dials::Dialler;
-use self::{dials::Retry, greetings::Greeting, host::TransportHost};
+pub use self::itinerary::{Destination, Resolver};
+use self::{dials::Retry, greetings::Greeting, host::TransportHost, listeners::Advertised};
 use crate::{
-    Error, ErrorKind, Settings,
-    engine::Engine,
+    Error, ErrorKind, Keyring, Method, Settings,
+    class::Layout,
+    driver::Gate,
+    engine::{Engine, LinkFacts},
+    key::random_bytes,
     readiness::{self, Bell},
     session::{Link, TICK},
     transport::{Address, Fault, FaultKind, HalfOpen, LinkInfo, Ticket, Transport},
@@ -34,10 +41,14 @@ const STAND_IN_PERIOD: Duration = Duration::from_millis(2);
 const STAND_IN_POLLS: usize = 64;
 /// Large buffers that nobody needed for this long are freed.
 const TRIM_PERIOD: Duration = Duration::from_secs(2);
+/// How often a node that drains looks whether it is done.
+const DRAIN_PERIOD: Duration = Duration::from_millis(2);
 
 pub(crate) enum Command {
     Listen(Address, oneshot::Sender<Result<Address, Error>>),
-    Connect(u64, Dialler),
+    Unlisten(Address, oneshot::Sender<()>),
+    Connect(u64, Box<Dialler>),
+    Resolved(u64, Result<Vec<Address>, Error>),
     Redial(u64),
     DialFault(u64, Fault),
     Forget(u64),
@@ -48,9 +59,17 @@ pub(crate) enum Command {
     },
     /// For the log, which is user code and so is not written under an engine's lock.
     Ended {
-        peer: Box<str>,
+        facts: Arc<LinkFacts>,
         error: Error,
     },
+    /// A notification failed after its sender had stopped waiting.
+    Unheard {
+        method: &'static Method,
+        error: Error,
+    },
+    SetKeys(Keyring, oneshot::Sender<()>),
+    /// Answered with whether the calls finished by the deadline.
+    Drain(Instant, oneshot::Sender<bool>),
     Stop,
 }
 
@@ -84,7 +103,13 @@ impl Postbox {
 
 /// The slow work of one node. Dropping it shuts the node down.
 pub struct Control {
+    /// Tells this node from another at the same address.
+    id: u128,
     settings: Settings,
+    layout: Layout,
+    gate: Arc<Gate>,
+    drains: Vec<(Instant, oneshot::Sender<bool>)>,
+    advertised: Option<Advertised>,
     engines: Vec<Arc<Engine>>,
     transports: Vec<Box<dyn Transport>>,
     readiness: OwnedFd,
@@ -108,12 +133,18 @@ impl Control {
         engines: Vec<Arc<Engine>>,
         transports: Vec<Box<dyn Transport>>,
         (postbox, commands): (Postbox, Receiver<Command>),
+        gate: Arc<Gate>,
         seed: u64,
         now: Instant,
     ) -> Result<Self, Error> {
         Ok(Self {
             readiness: readiness::any_of(transports.iter().map(|transport| transport.fd()))?,
+            id: u128::from_le_bytes(random_bytes()?),
+            layout: Layout { transports: transports.len(), classes: settings.classes.len() },
             settings,
+            gate,
+            drains: Vec::new(),
+            advertised: None,
             engines,
             transports,
             commands,
@@ -162,10 +193,15 @@ impl Control {
         if now >= self.next_trim {
             self.next_trim = now + TRIM_PERIOD;
             self.engines.iter().for_each(|engine| engine.pool.trim());
+            self.advertised = None;
         }
         let mut next = if self.greetings.is_empty() { self.next_trim } else { self.next_tick };
-        for lane in 0..self.transports.len() {
-            let (transport, mut host) = TransportHost::split(self, lane);
+        if !self.drains.is_empty() {
+            self.drain();
+            next = next.min(now + DRAIN_PERIOD);
+        }
+        for transport in 0..self.transports.len() {
+            let (transport, mut host) = TransportHost::split(self, transport);
             next = next.min(transport.poll(now, &mut host).unwrap_or(next));
         }
         let dial = self.scheduled.first().map(|&(at, ..)| at);
@@ -174,31 +210,55 @@ impl Control {
 
     fn obey(&mut self, command: Command) -> Option<()> {
         match command {
-            Command::Listen(Address { scheme, target }, reply) => {
-                let bound =
-                    self.lane_of(scheme).and_then(|lane| self.transports[lane].listen(&target));
-                _ = reply.send(bound.map(|target| Address { scheme, target }).map_err(Error::from));
+            Command::Listen(address, reply) => _ = reply.send(self.listen(address)),
+            Command::Unlisten(address, reply) => {
+                self.unlisten(&address);
+                _ = reply.send(());
             }
             Command::Connect(dial, dialler) => {
-                self.diallers.insert(dial, dialler);
+                self.diallers.insert(dial, *dialler);
                 self.schedule_attempt(dial);
             }
+            Command::Resolved(dial, addresses) => self.handle_resolved(dial, addresses),
             Command::Redial(dial) => self.schedule_attempt(dial),
             Command::DialFault(dial, fault) => self.handle_dial_fault(dial, fault),
             Command::Forget(dial) => _ = self.diallers.remove(&dial),
             Command::Link { engine, link, event } => self.handle_link_event(engine, link, event),
-            Command::Ended { peer, error } if error.kind() == ErrorKind::Protocol => {
-                tracing::warn!(peer, %error, "session ended");
+            Command::Ended { facts, error } if error.kind() == ErrorKind::Protocol => {
+                tracing::warn!(peer = facts.address, %error, "session ended");
             }
-            Command::Ended { peer, error } => tracing::debug!(peer, %error, "session ended"),
+            Command::Ended { facts, error } => {
+                tracing::debug!(peer = facts.address, %error, "session ended");
+            }
+            Command::Unheard { method, error } => {
+                tracing::warn!(%method, %error, "a notification failed");
+            }
+            Command::SetKeys(keys, reply) => {
+                self.settings.keys = keys;
+                _ = reply.send(());
+            }
+            Command::Drain(deadline, reply) => {
+                tracing::info!("draining");
+                self.gate.close_for_good();
+                self.drains.push((deadline, reply));
+            }
             Command::Stop => return None,
         }
         Some(())
     }
 
-    fn lane_of(&self, scheme: &str) -> Result<usize, Fault> {
-        let lane = self.transports.iter().position(|transport| transport.scheme() == scheme);
-        lane.ok_or_else(|| Fault::new(FaultKind::Unavailable, format!("no {scheme} transport")))
+    fn drain(&mut self) {
+        let busy = self.engines.iter().filter(|engine| !engine.update(|state| state.drain()));
+        let done = busy.count() == 0 && self.gate.is_drained();
+        for (_, reply) in self.drains.extract_if(.., |(deadline, _)| done || *deadline <= self.now)
+        {
+            _ = reply.send(done);
+        }
+    }
+
+    fn transport_of(&self, scheme: &str) -> Result<usize, Fault> {
+        let found = self.transports.iter().position(|transport| transport.scheme() == scheme);
+        found.ok_or_else(|| Fault::new(FaultKind::Unavailable, format!("no {scheme} transport")))
     }
 }
 

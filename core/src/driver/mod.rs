@@ -1,6 +1,8 @@
 //! The loop that moves an engine and runs its handlers, under any [`Runtime`].
 
 mod dispatch;
+mod gate;
+mod handlers;
 mod methods;
 mod pinned;
 mod tasks;
@@ -17,10 +19,15 @@ use std::{
 
 use self::dispatch::Dispatcher;
 pub(crate) use self::{
-    methods::Services, pinned::start_pinned, tasks::Running, tokio_task::start_on_tokio,
+    gate::Gate,
+    methods::{Services, Tallies},
+    pinned::start_pinned,
+    tasks::Running,
+    tokio_task::start_on_tokio,
 };
 use crate::{
     Idle,
+    context::Scope,
     engine::{Engine, Inbox, Mailbox, Parking, TIME_SLICE},
     writer::Room,
 };
@@ -63,6 +70,8 @@ struct Turn {
     busy: bool,
     woke_others: bool,
     expects_traffic: bool,
+    /// How many of the quickest polls this one was worth.
+    cost: usize,
 }
 
 impl Driver {
@@ -76,13 +85,13 @@ impl Driver {
         let mut room = Box::<Room>::default();
         let mut dispatcher = Dispatcher::new(engine, &self.services, &mut room);
         let mut inbox = Box::default();
-        let mut pacer = Pacer::new(engine);
+        let (scope, mut pacer) = (Scope::new(self.engine.clone()), Pacer::new(engine));
         loop {
             if engine.birthplace.is_elsewhere() {
                 // Even dropping the runtime's registration would act on the parent's.
                 return future::pending().await;
             }
-            let turn = turn(engine, &mut dispatcher, &mut inbox);
+            let turn = turn(engine, &mut dispatcher, &mut inbox, &scope);
             match pacer.next(&turn, R::SHARED) {
                 Next::Turn => {}
                 Next::Pause => runtime.pause().await,
@@ -110,15 +119,20 @@ impl Drop for Driver {
 
 /// Sends, receives, and runs whatever that made ready.
 #[inline(always)]
-fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Box<Inbox>) -> Turn {
+fn turn(
+    engine: &Engine,
+    dispatcher: &mut Dispatcher<'_>,
+    inbox: &mut Box<Inbox>,
+    scope: &Scope,
+) -> Turn {
     let mut state = engine.state.lock_last();
     state.flush();
     let moved = state.poll() | state.needs_flush();
-    let expects_traffic = state.expects_traffic();
+    let (expects_traffic, cost) = (state.expects_traffic(), state.poll_cost);
     if !state.inbox().is_empty() {
         mem::swap(state.inbox(), inbox);
     } else if !engine.mailbox.is_raised() {
-        return Turn { jobs: 0, busy: moved, woke_others: false, expects_traffic };
+        return Turn { jobs: 0, busy: moved, woke_others: false, expects_traffic, cost };
     }
     drop(state);
 
@@ -126,12 +140,12 @@ fn turn(engine: &Engine, dispatcher: &mut Dispatcher<'_>, inbox: &mut Box<Inbox>
         dispatcher.collect_mail(&mut inbox.ready);
     }
     let woken = inbox.wakers.len();
-    let mut turn = Turn { jobs: woken, busy: moved, woke_others: woken > 0, expects_traffic };
+    let mut turn = Turn { jobs: woken, busy: moved, woke_others: woken > 0, expects_traffic, cost };
     if turn.woke_others {
         inbox.wakers.drain(..).for_each(Waker::wake);
     }
     if !inbox.is_empty() {
-        turn.jobs += dispatcher.run(inbox);
+        turn.jobs += dispatcher.run(inbox, scope);
         let mut state = engine.state.lock();
         state.flush();
         turn.expects_traffic = state.expects_traffic();
@@ -184,7 +198,7 @@ impl<'e> Pacer<'e> {
             (self.busy, self.empty_turns) = (true, 0);
             self.jobs += turn.jobs.max(1);
         } else {
-            self.empty_turns += 1;
+            self.empty_turns += turn.cost;
         }
         // With nothing on its way, spinning would only take the lock from a lone caller.
         let done = !turn.expects_traffic && (turn.woke_others || shared && turn.jobs == 0);

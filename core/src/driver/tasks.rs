@@ -141,8 +141,4 @@ impl<W> Tasks<W> {
             posted.swap(false, Acquire);
         }
     }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &W)> {
-        (0..).zip(&self.slots).filter_map(|(task, slot)| Some((task, slot.work.as_ref()?)))
-    }
 }

@@ -1,11 +1,13 @@
 //! What the control thread does to an engine: adds peers, and binds admitted links to them.
 
-use super::{PeerKey, State, peers::Owner};
+use std::sync::Arc;
+
+use super::{LinkFacts, PeerKey, State, peers::Owner};
 use crate::{
     Error, ErrorKind,
-    control::handshake::{Join, Resume, Welcome},
+    control::messages::{Resume, Seat, Welcome},
     session::{Link, Session},
-    transport::{Fault, FaultKind, LinkInfo},
+    transport::{Fault, FaultKind, LinkInfo, LinkKeys},
 };
 
 /// What a dial is for.
@@ -18,6 +20,13 @@ pub(crate) enum Plan {
     },
 }
 
+/// An admitted link.
+pub(crate) struct Binding<'a> {
+    pub(crate) link: Link,
+    pub(crate) info: &'a LinkInfo,
+    pub(crate) facts: LinkFacts,
+}
+
 impl State {
     /// Adds a server that the control thread is about to dial under the name `dial`.
     pub(crate) fn add_server(&mut self, dial: u64) -> PeerKey {
@@ -27,14 +36,10 @@ impl State {
     }
 
     pub(crate) fn remove_server(&mut self, key: PeerKey) {
+        // Notifications may be staged.
+        self.flush();
         self.hub.end_session(key.index, &Error::closed(), "its handle was dropped");
         self.hub.peers.remove(key.index as usize);
-    }
-
-    /// The lane and the local path of the peer's latest link.
-    pub(crate) fn describe(&self, key: PeerKey) -> (usize, String) {
-        let peer = &self.hub.peers[key.index as usize];
-        (peer.lane, peer.path.to_string())
     }
 
     pub(crate) fn break_link(&mut self, key: PeerKey) {
@@ -50,6 +55,10 @@ impl State {
         self.send_unsent(link);
     }
 
+    pub(crate) fn encrypt(&mut self, link: Link, keys: &LinkKeys) {
+        self.lanes[link.lane].encrypt(link.id, keys);
+    }
+
     /// Closes a link that was never bound, after sending `refusal` if that is not empty.
     pub(crate) fn dismiss(&mut self, link: Link, refusal: Vec<u8>) {
         self.hub.close_link(link, refusal);
@@ -62,12 +71,12 @@ impl State {
     }
 
     /// What to ask of the server on a new link.
-    pub(crate) fn join(&mut self, key: PeerKey) -> Result<Join, Error> {
+    pub(crate) fn join(&mut self, key: PeerKey) -> Result<Seat, Error> {
         let terms = self.hub.terms;
         let peer = self.hub.peer(key).ok_or_else(Error::closed)?;
         peer.epoch = peer.epoch.wrapping_add(1);
         let resume = Resume { session: peer.session_id, received: peer.session.channel.received() };
-        Ok(Join {
+        Ok(Seat {
             terms,
             epoch: peer.epoch,
             resume: peer.session.is_established().then_some(resume),
@@ -78,20 +87,21 @@ impl State {
     pub(crate) fn bind_to_server(
         &mut self,
         key: PeerKey,
-        (link, info): (Link, &LinkInfo),
-        join: &Join,
+        binding: Binding<'_>,
+        join: &Seat,
         welcome: &Welcome,
     ) -> Result<(), Error> {
-        self.check_bindable(link)?;
+        self.check_bindable(binding.link)?;
         let terms = self.hub.terms;
-        let peer = self.hub.peer(key).filter(|peer| peer.epoch == join.epoch);
+        let peer = key.find(&mut self.hub.peers).filter(|peer| peer.epoch == join.epoch);
         let peer =
             peer.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the session timed out"))?;
         if join.resume.is_none() {
             peer.session = Session::new(terms, welcome.terms, false);
             (peer.session_id, peer.hint) = (welcome.session, welcome.hint);
         }
-        self.bind(key.index, (link, info), welcome.received)?;
+        self.hub.redialled += u64::from(join.resume.is_none() && peer.facts.is_some());
+        self.bind(key.index, binding, welcome.received)?;
         self.hub.peers[key.index as usize].dialling = false;
         self.hub.resumed += u64::from(join.resume.is_some());
         Ok(())
@@ -100,11 +110,11 @@ impl State {
     /// Binds an admitted link to the session that it asks for, or to a new one named `new_id`.
     pub(crate) fn bind_to_client(
         &mut self,
-        (link, info): (Link, &LinkInfo),
-        join: &Join,
+        binding: Binding<'_>,
+        join: &Seat,
         new_id: u128,
     ) -> Result<Welcome, Error> {
-        self.check_bindable(link)?;
+        self.check_bindable(binding.link)?;
         let (terms, hub) = (self.hub.terms, &mut self.hub);
         let index = if let Some(resume) = &join.resume {
             let index = hub.clients.get(&resume.session).copied();
@@ -117,13 +127,16 @@ impl State {
             hub.resumed += 1;
             index
         } else {
+            if hub.draining {
+                return Err(Error::draining());
+            }
             let (key, peer) = hub.add_peer();
             (peer.is_client, peer.session_id) = (true, new_id);
             peer.session = Session::new(terms, join.terms, true);
             hub.clients.insert(new_id, key.index);
             key.index
         };
-        self.bind(index, (link, info), join.resume.as_ref().map_or(0, |resume| resume.received))?;
+        self.bind(index, binding, join.resume.as_ref().map_or(0, |resume| resume.received))?;
         let peer = &mut self.hub.peers[index as usize];
         peer.epoch = join.epoch;
         let received = peer.session.channel.received();
@@ -141,13 +154,13 @@ impl State {
     fn bind(
         &mut self,
         index: u32,
-        (link, info): (Link, &LinkInfo),
+        Binding { link, info, facts }: Binding<'_>,
         peer_received: u32,
     ) -> Result<(), Error> {
         let hub = &mut self.hub;
         let peer = &mut hub.peers[index as usize];
-        (peer.address, peer.path) = (info.peer.as_str().into(), info.path.as_str().into());
-        (peer.lane, peer.fault) = (link.lane, None);
+        (peer.facts, peer.lane, peer.fault) = (Some(Arc::new(facts)), link.lane, None);
+        peer.reconsider_fast_path();
         if let Err(violation) = peer.session.attach(link, info, peer_received, !peer.is_client) {
             let error = Error::garbage(violation);
             hub.end_session(index, &error, "");

@@ -2,14 +2,17 @@
 
 use std::{
     mem,
-    task::Waker,
     time::{Duration, Instant},
 };
 
 use arrayvec::ArrayVec;
 
-use super::inbox::Inbox;
-use crate::{Error, session::Weight, settings::LONGEST_TIMEOUT};
+use super::{
+    inbox::Inbox,
+    slot::{Outcome, Slot, Stage, Timeout},
+    watches::Watches,
+};
+use crate::{Body, Clock, Error, ErrorKind, session::Weight};
 
 /// A sweep costs a few nanoseconds a slot, so this keeps sweeping to a thousandth of the time.
 const SWEEP_PAUSE_PER_SLOT: Duration = Duration::from_micros(4);
@@ -18,22 +21,6 @@ const END_OF_LIST: u32 = u32::MAX;
 
 /// A reply this short is copied to the stack of its future, which saves locking a second time.
 pub(super) type ShortReply = ArrayVec<u8, 256>;
-
-/// How long a call may take, in one word of nanoseconds.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Timeout(u64);
-
-impl From<Duration> for Timeout {
-    fn from(duration: Duration) -> Self {
-        Self(duration.min(LONGEST_TIMEOUT).as_nanos() as u64)
-    }
-}
-
-impl From<Timeout> for Duration {
-    fn from(timeout: Timeout) -> Self {
-        Self::from_nanos(timeout.0)
-    }
-}
 
 /// A slot's index is its call's number on the wire. It is free only when the future has let go
 /// and the peer has answered, so a late reply can never reach another call.
@@ -45,90 +32,26 @@ pub(super) struct Calls {
     /// Calls that are queued or sent. Wider than its neighbour, or the compiler updates both as one
     /// vector, and that load stalls on the last store to either.
     pub(super) unsettled: u64,
-    unstamped: bool,
+    /// The calls ever made, and how many of them a sweep has seen.
+    pub(super) opened: u64,
+    stamped: u64,
+    pub(super) watches: Watches,
     epoch: Instant,
     next_deadline: Option<Instant>,
     no_sweep_before: Instant,
 }
 
-/// The fields that every call writes need no drop, which keeps those writes plain stores.
-#[derive(Default)]
-pub(super) struct Slot {
-    pub(super) stage: Stage,
-    outcome: Outcome,
-    pub(super) peer: u32,
-    pub(super) weight: Weight,
-    next_free: u32,
-    /// The request while it is queued, then the reply.
-    pub(super) body: Vec<u8>,
-    timeout: Timeout,
-    /// In nanoseconds from the epoch of the table. 0 until a sweep has seen the call.
-    expiry: u64,
-    /// The waiter, if it is a task of this engine's driver: waking that takes no atomic instruction.
-    pub(super) task: Option<u32>,
-    pub(super) waker: Option<Waker>,
-    failure: Option<Error>,
-}
-
-/// What the session has to do with a call.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Stage {
-    #[default]
-    Settled,
-    Queued,
-    Sent,
-}
-
-/// What the future has to do with a call.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Outcome {
-    #[default]
-    Unwanted,
-    Pending,
-    Replied,
-    Failed,
-}
-
-impl Slot {
-    #[inline]
-    pub(super) fn is_pending(&self) -> bool {
-        self.outcome == Outcome::Pending
-    }
-
-    #[inline(always)]
-    fn conclude(&mut self, outcome: Outcome, inbox: &mut Inbox) {
-        self.outcome = outcome;
-        if let Some(task) = self.task {
-            inbox.ready.push(task);
-        } else if let Some(waker) = self.waker.take() {
-            inbox.wakers.push(waker);
-        }
-    }
-
-    /// Ends the call with `error`, unless it has ended.
-    #[cold]
-    pub(super) fn fail(&mut self, error: Error, inbox: &mut Inbox) {
-        if self.is_pending() {
-            (self.failure, self.body) = (Some(error), Vec::new());
-            self.conclude(Outcome::Failed, inbox);
-        }
-    }
-
-    /// Returns the waker, which must not be dropped under the lock.
-    pub(super) fn forget_waiter(&mut self) -> Option<Waker> {
-        self.task = None;
-        self.waker.take()
-    }
-}
-
 impl Calls {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(clock: Clock) -> Self {
+        let now = clock();
         Self {
             slots: Vec::new(),
             first_free: END_OF_LIST,
             wanted: 0,
             unsettled: 0,
-            unstamped: false,
+            opened: 0,
+            stamped: 0,
+            watches: Watches::new(clock),
             epoch: now,
             next_deadline: None,
             no_sweep_before: now,
@@ -155,14 +78,14 @@ impl Calls {
         (slot.peer, slot.weight, slot.timeout, slot.expiry) = (peer, weight, timeout, 0);
         self.wanted += 1;
         self.unsettled += 1;
-        self.unstamped = true;
+        self.opened += 1;
         call
     }
 
     #[cold]
     fn grow(&mut self) {
         self.first_free = self.slots.len() as u32;
-        self.slots.push(Slot { next_free: END_OF_LIST, ..Slot::default() });
+        self.slots.push(Slot::linked_to(END_OF_LIST));
     }
 
     #[inline]
@@ -177,31 +100,64 @@ impl Calls {
         (slot.stage == Stage::Sent && slot.peer == peer).then_some(slot)
     }
 
-    /// Ends `call` with the reply that `store` puts in its slot, and returns the request's weight.
-    /// `None` means that `peer` owes no answer to it.
+    /// Ends `call` with a small reply, and returns the request's weight. `None` means that `peer`
+    /// owes no answer to it.
     #[inline(always)]
     pub(super) fn handle_reply(
         &mut self,
         peer: u32,
         call: u32,
         inbox: &mut Inbox,
-        store: impl FnOnce(&mut Vec<u8>),
+        reply: &[u8],
     ) -> Option<Weight> {
         let slot = self.sent_to(peer, call)?;
         let weight = slot.weight;
-        if slot.is_pending() {
+        if slot.outcome == Outcome::Pending {
             slot.stage = Stage::Settled;
             slot.conclude(Outcome::Replied, inbox);
-            store(&mut slot.body);
+            slot.body.extend_from_slice(reply);
             self.unsettled -= 1;
         } else {
-            self.settle(call);
+            self.handle_unusual_reply(call, inbox, reply);
         }
+        Some(weight)
+    }
+
+    #[cold]
+    fn handle_unusual_reply(&mut self, call: u32, inbox: &mut Inbox, reply: &[u8]) {
+        let slot = self.slot(call);
+        if slot.is_pending() {
+            slot.conclude(Outcome::Replied, inbox);
+            slot.body.extend_from_slice(reply);
+        }
+        self.settle(call);
+    }
+
+    /// As [`handle_reply`](Self::handle_reply), for a large reply or a failure.
+    pub(super) fn handle_answer(
+        &mut self,
+        peer: u32,
+        call: u32,
+        inbox: &mut Inbox,
+        answer: Result<Body, Error>,
+    ) -> Option<Weight> {
+        let slot = self.sent_to(peer, call)?;
+        match answer {
+            Ok(body) if slot.is_pending() => {
+                slot.put_body(body);
+                slot.conclude(Outcome::Ended, inbox);
+            }
+            Ok(_) => {}
+            Err(error) => slot.fail(error, inbox),
+        }
+        let weight = slot.weight;
+        self.settle(call);
         Some(weight)
     }
 
     /// Records that the session has finished with `call`.
     pub(super) fn settle(&mut self, call: u32) {
+        self.watches.end(call);
         let slot = &mut self.slots[call as usize];
         slot.stage = Stage::Settled;
         self.unsettled -= 1;
@@ -228,9 +184,9 @@ impl Calls {
 
     /// Takes the reply of a call that has ended, until [`release`](Self::release). One that failed
     /// is released at once.
-    pub(super) fn borrow_reply(&mut self, call: u32) -> Result<Vec<u8>, Error> {
+    pub(super) fn borrow_reply(&mut self, call: u32) -> Result<Body, Error> {
         let slot = self.slot(call);
-        let Some(error) = slot.failure.take() else { return Ok(mem::take(&mut slot.body)) };
+        let Some(Err(error)) = slot.ending() else { return Ok(slot.take_body()) };
         self.release(call, Vec::new());
         Err(error)
     }
@@ -238,7 +194,8 @@ impl Calls {
     /// Lets go of `call`, and leaves the empty `buffer` in its slot.
     pub(super) fn release(&mut self, call: u32, buffer: Vec<u8>) {
         let slot = &mut self.slots[call as usize];
-        (slot.outcome, slot.failure, slot.body) = (Outcome::Unwanted, None, buffer);
+        slot.outcome = Outcome::Unwanted;
+        slot.put_body(buffer.into());
         if slot.stage == Stage::Settled {
             slot.next_free = mem::replace(&mut self.first_free, call);
         }
@@ -250,15 +207,24 @@ impl Calls {
         for call in 0..self.slots.len() as u32 {
             let slot = self.slot(call);
             if slot.peer == peer && slot.stage != Stage::Settled {
-                slot.fail(error.clone().with_may_have_run(slot.stage == Stage::Sent), inbox);
+                let may_have_run =
+                    slot.stage == Stage::Sent && error.kind() != ErrorKind::ShuttingDown;
+                slot.fail(error.clone().with_may_have_run(may_have_run), inbox);
                 self.settle(call);
             }
         }
     }
 
+    /// Starts the timeout of `call` again.
+    pub(super) fn retime(&mut self, call: u32, timeout: Timeout) {
+        let slot = self.slot(call);
+        (slot.timeout, slot.expiry) = (timeout, 0);
+        self.stamped = u64::MAX;
+    }
+
     /// When [`sweep`](Self::sweep) is next worth calling.
     pub(super) fn next_sweep(&self, now: Instant) -> Option<Instant> {
-        let wanted = if self.unstamped { Some(now) } else { self.next_deadline };
+        let wanted = if self.stamped != self.opened { Some(now) } else { self.next_deadline };
         wanted.filter(|_| self.unsettled > 0).map(|at| at.max(self.no_sweep_before))
     }
 
@@ -268,7 +234,7 @@ impl Calls {
         let elapsed = (now - self.epoch).as_nanos() as u64;
         for (call, slot) in (0..).zip(&mut self.slots).filter(|(_, slot)| slot.is_pending()) {
             if slot.expiry == 0 {
-                slot.expiry = elapsed + slot.timeout.0;
+                slot.expiry = elapsed + slot.timeout.bits();
             }
             if slot.expiry <= elapsed {
                 expired.push((call, slot.timeout.into()));
@@ -277,7 +243,7 @@ impl Calls {
             }
         }
         self.next_deadline = next.map(|next| self.epoch + Duration::from_nanos(next));
-        self.unstamped = false;
+        self.stamped = self.opened;
         let pause = SWEEP_PAUSE_PER_SLOT * self.slots.len() as u32;
         self.no_sweep_before = now + pause.min(LONGEST_SWEEP_PAUSE);
         expired
@@ -285,8 +251,11 @@ impl Calls {
 
     /// Gives back the memory of a burst, once no call has been made since the last check.
     pub(super) fn shrink_if_idle(&mut self) {
-        if self.wanted == 0 && self.unsettled == 0 && !mem::take(&mut self.unstamped) {
-            *self = Self::new(self.epoch);
+        let is_idle = self.wanted == 0 && self.unsettled == 0;
+        if is_idle && mem::replace(&mut self.stamped, self.opened) == self.opened {
+            (self.slots, self.first_free) = (Vec::new(), END_OF_LIST);
+            (self.next_deadline, self.no_sweep_before) = (None, self.epoch);
+            self.watches.release_memory();
         }
     }
 

@@ -1,14 +1,15 @@
 //! The life of a call at the end that makes it.
 
-use std::{borrow::Cow, mem, task::Waker, time::Instant};
+use std::{task::Waker, time::Instant};
 
 use super::{
     Parking, State, Timeout,
-    calls::{Calls, Stage},
+    calls::Calls,
     peers::Peer,
+    slot::{Outcome, Stage},
 };
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Method, Writer,
     session::{Pace, Weight},
     wire::{Frame, FrameKind, too_large},
 };
@@ -22,16 +23,13 @@ impl State {
         request: &[u8],
         timeout: Timeout,
         task: Option<u32>,
+        alone: bool,
     ) -> Option<u32> {
         let hub = &mut self.hub;
         let peer = &mut hub.peers[index as usize];
-        if !peer.session.allows(request)
-            || peer.has_queued_calls()
-            || !peer.session.window.try_enter(Weight::SMALL)
-        {
+        if request.len() > peer.fast_limit || !peer.session.window.try_enter(Weight::SMALL) {
             return None;
         }
-        let alone = hub.calls.wanted == 0;
         self.solitude.count_call(alone);
         let call = hub.calls.open(index, Stage::Sent, Weight::SMALL, timeout, task);
         let pace =
@@ -43,36 +41,84 @@ impl State {
         Some(call)
     }
 
-    /// Takes a call that is large or cannot go yet, and returns its number.
-    pub(super) fn queue_call(
+    /// Takes any sealed request, and returns the call's number.
+    pub(super) fn send_or_queue_call(
         &mut self,
         index: u32,
-        request: Cow<'_, [u8]>,
+        request: &mut Writer<'_>,
+        timeout: Timeout,
+    ) -> Result<u32, Error> {
+        // Notifications that are unanswered count as company, so that a run of them shares packets.
+        let alone = self.hub.calls.unsettled == 0;
+        let sent =
+            request.whole().and_then(|it| self.try_send_call(index, it, timeout, None, alone));
+        sent.map_or_else(|| self.queue_call(index, request, timeout), Ok)
+    }
+
+    /// Takes a call that is large or cannot go yet.
+    fn queue_call(
+        &mut self,
+        index: u32,
+        request: &mut Writer<'_>,
         timeout: Timeout,
     ) -> Result<u32, Error> {
         if self.stopped {
             return Err(Error::closed());
         }
-        let (hub, weight) = (&mut self.hub, Weight::of(&request));
+        let large = request.whole().is_none().then(|| request.take().expect("it is sealed"));
+        let len = large.as_ref().map_or(request.whole().map_or(0, <[u8]>::len), |body| body.size());
+        let hub = &mut self.hub;
         let peer = &mut hub.peers[index as usize];
         if !peer.session.is_established() {
             peer.ask_for_link(&hub.control);
-        } else if !peer.session.allows(&request) {
+        } else if !peer.session.allows(len) {
             return Err(request_too_large(peer.session.longest_body()));
         }
         self.solitude.count_call(hub.calls.wanted == 0);
-        let call = hub.calls.open(index, Stage::Queued, weight, timeout, None);
-        let body = &mut hub.calls.slot(call).body;
-        if weight.is_large() {
-            *body = request.into_owned();
+        let call = hub.calls.open(index, Stage::Queued, Weight::of(len), timeout, None);
+        if let Some(body) = large {
+            hub.calls.slot(call).put_body(body);
+            peer.queued_large.push_back(call);
         } else {
-            body.extend_from_slice(&request);
-            hub.pool.recycle(request);
+            hub.calls.slot(call).body.extend_from_slice(request.whole().unwrap_or_default());
+            peer.queued_small.push_back(call);
         }
-        let queue = if weight.is_large() { &mut peer.queued_large } else { &mut peer.queued_small };
-        queue.push_back(call);
+        peer.reconsider_fast_path();
         peer.flush_later(index, &mut hub.unflushed);
         Ok(call)
+    }
+
+    /// Makes `call` a notification, which ends as soon as the link has taken it.
+    pub(super) fn note_notification(&mut self, call: u32, method: &'static Method) {
+        let hub = &mut self.hub;
+        hub.calls.watches.note_notification(call, method);
+        let slot = hub.calls.slot(call);
+        let peer = &mut hub.peers[slot.peer as usize];
+        if slot.stage == Stage::Sent && peer.session.backlog() == 0 {
+            slot.outcome = Outcome::Ended;
+        } else {
+            slot.outcome = Outcome::Watched;
+            peer.extras.get_or_insert_default().notifications.push(call);
+        }
+    }
+
+    /// Ends the notifications that the link has taken.
+    pub(super) fn release_notifications(&mut self, index: u32) {
+        let hub = &mut self.hub;
+        let Peer { session, extras: Some(extras), .. } = &mut hub.peers[index as usize] else {
+            return;
+        };
+        extras.notifications.retain(|&call| {
+            // One that has been answered meanwhile may have left its slot to another call.
+            let Some(_) = hub.calls.watches.notification(call) else { return false };
+            let slot = hub.calls.slot(call);
+            let waits = slot.is_pending() && slot.peer == index;
+            if waits && slot.stage == Stage::Sent && session.backlog() == 0 {
+                slot.conclude(Outcome::Ended, &mut hub.inbox);
+                return false;
+            }
+            waits
+        });
     }
 
     /// Moves queued calls into the window. Large ones go first, since small ones could otherwise
@@ -86,7 +132,7 @@ impl State {
         for queue in [queued_large, queued_small] {
             while let Some(&call) = queue.front() {
                 let slot = hub.calls.slot(call);
-                if !session.allows(&slot.body) {
+                if !session.allows(slot.body.len().max(slot.weight.bytes())) {
                     slot.fail(request_too_large(session.longest_body()), &mut hub.inbox);
                 }
                 if !slot.is_pending() {
@@ -94,7 +140,7 @@ impl State {
                 } else if session.window.try_enter(slot.weight) {
                     slot.stage = Stage::Sent;
                     if slot.weight.is_large() {
-                        session.send_large(call, mem::take(&mut slot.body));
+                        session.send_large(call, slot.take_body(), &hub.pool);
                     } else {
                         let frame = Frame { kind: FrameKind::Request, call, body: &slot.body };
                         session.send_whole(&mut self.lanes, frame, Pace::Batched);
@@ -106,6 +152,7 @@ impl State {
                 queue.pop_front();
             }
         }
+        hub.peers[index as usize].reconsider_fast_path();
     }
 
     /// Lets go of a call whose future was dropped, and returns its waker.
@@ -117,6 +164,15 @@ impl State {
         }
         self.hub.calls.release(call, Vec::new());
         waker
+    }
+
+    /// Ends a call with `why`, unless it has ended.
+    pub(super) fn give_up_call(&mut self, call: u32, why: Error) {
+        if self.hub.calls.slot(call).is_pending() {
+            self.cancel(call);
+            let slot = self.hub.calls.slot(call);
+            slot.fail(why.with_may_have_run(slot.stage == Stage::Sent), &mut self.hub.inbox);
+        }
     }
 
     fn cancel(&mut self, call: u32) {
@@ -131,7 +187,6 @@ impl State {
 
     pub(super) fn expire_calls(&mut self, now: Instant) {
         for (call, timeout) in self.hub.calls.sweep(now) {
-            self.cancel(call);
             let slot = self.hub.calls.slot(call);
             let sent = slot.stage == Stage::Sent;
             let cause = match self.hub.peers[slot.peer as usize].session.is_established() {
@@ -143,8 +198,7 @@ impl State {
                 false => "it was never sent, since the connection was being made again",
             };
             let message = format!("no reply within the call's timeout ({timeout:?}): {cause}");
-            let error = Error::new(ErrorKind::DeadlineExceeded, message).with_may_have_run(sent);
-            slot.fail(error, &mut self.hub.inbox);
+            self.give_up_call(call, Error::new(ErrorKind::DeadlineExceeded, message));
         }
     }
 }
@@ -161,6 +215,7 @@ impl Peer {
                 wanted
             });
         }
+        self.reconsider_fast_path();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{ops::Range, task::Waker};
 
 use super::PeerKey;
-use crate::session::Weight;
+use crate::{Body, session::Weight};
 
 /// The driver swaps its empty inbox for the engine's. Call windows bound its size.
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(crate) struct Inbox {
 pub(crate) enum Notice {
     /// A run of request frames, which have been checked.
     Requests(PeerKey, Range<usize>),
-    LargeRequest(Caller, Vec<u8>),
+    LargeRequest(Caller, Body),
     Cancel(PeerKey, u32),
     /// The peer has taken enough of its replies for more handlers to start.
     Drained(PeerKey),
@@ -37,6 +37,8 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    pub(crate) const NOBODY: Self = Self { peer: PeerKey::NOBODY, call: 0, weight: Weight::SMALL };
+
     #[inline]
     pub(crate) fn of_small_request(peer: PeerKey, call: u32) -> Self {
         Self { peer, call, weight: Weight::SMALL }

@@ -69,6 +69,11 @@ impl Mailbox {
         self.raise();
     }
 
+    /// Has the driver drop `value`.
+    pub(crate) fn discard(&self, value: impl Send + 'static) {
+        self.spawn(Box::pin(async move { drop(value) }));
+    }
+
     /// Adds the woken tasks to `ready`, and returns the new ones.
     pub(crate) fn collect(&self, ready: &mut Vec<u32>) -> Vec<Spawned> {
         // Pairs with the release store in `raise`.

@@ -7,13 +7,20 @@
 mod admit;
 mod calls;
 mod client;
+mod counts;
+mod endings;
+mod facts;
 mod inbox;
+mod lanes;
 mod mailbox;
 mod peers;
+mod pipes;
 mod receive;
 mod server;
+mod slot;
 mod state;
 mod waiting;
+mod watches;
 
 use std::{
     mem,
@@ -26,20 +33,32 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
+
+use self::lanes::Links;
 pub use self::mailbox::Mailbox;
 pub(crate) use self::{
-    admit::Plan,
-    calls::Timeout,
+    admit::{Binding, Plan},
     client::request_too_large,
+    facts::LinkFacts,
     inbox::{Caller, Inbox, Notice},
     mailbox::Spawned,
     peers::PeerKey,
+    slot::{SLOW_PATH, Timeout},
     state::{Parking, State},
     waiting::TIME_SLICE,
 };
 use crate::{
-    Clock, Error, Idle, Settings, buffer::Pool, control::Postbox, fork::Birthplace,
-    lock::BiasedLock, readiness, session::TICK, transport::Lane, wire::FRAMING_ALLOWANCE,
+    Clock, Error, Idle, Settings, Writer,
+    body::{Data, FreedByDriver},
+    buffer::Pool,
+    control::Postbox,
+    fork::Birthplace,
+    lock::BiasedLock,
+    readiness,
+    session::TICK,
+    transport::Lane,
+    wire::FRAMING_ALLOWANCE,
 };
 
 pub(crate) struct Engine {
@@ -59,15 +78,25 @@ impl Engine {
     pub(crate) fn new(
         index: usize,
         lanes: Vec<Box<dyn Lane>>,
+        schemes: &[&'static str],
         settings: &Settings,
         control: Postbox,
         clock: Clock,
     ) -> Result<Self, Error> {
         let (born, pool) =
             (clock(), Arc::new(Pool::new(settings.max_message_size + FRAMING_ALLOWANCE)));
+        let of_class = |class| schemes.iter().map(move |scheme| Links::new(scheme, class));
+        let links = settings.classes.iter().flat_map(of_class).collect();
         Ok(Self {
             readiness: readiness::any_of(lanes.iter().map(|lane| lane.fd()))?,
-            state: BiasedLock::new(State::new(index, lanes, settings, pool.clone(), control, born)),
+            state: BiasedLock::new(State::new(
+                index,
+                (lanes, links),
+                settings,
+                pool.clone(),
+                control,
+                clock.clone(),
+            )),
             pool,
             mailbox: Arc::default(),
             birthplace: Birthplace::here(),
@@ -96,6 +125,27 @@ impl Engine {
             self.mailbox.raise();
         }
         result
+    }
+
+    pub(crate) fn update_unless_forked<R>(
+        &self,
+        change: impl FnOnce(&mut State) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        if self.birthplace.is_elsewhere() { Err(Error::forked()) } else { self.update(change) }
+    }
+
+    /// Ends a message for `peer`, and does the work on its blobs that must not hold the lock.
+    pub(crate) fn seal(&self, _peer: PeerKey, message: &mut Writer<'_>) -> Result<(), Error> {
+        if self.birthplace.is_elsewhere() {
+            return Err(Error::forked());
+        }
+        let large = message.seal().map_err(|_| request_too_large(self.pool.longest_body()))?;
+        for blob in large.into_iter().flat_map(|body| &mut body.blobs) {
+            if let Data::Shared(bytes) = &mut blob.data {
+                *bytes = Bytes::from_owner(FreedByDriver(mem::take(bytes), self.mailbox.clone()));
+            }
+        }
+        Ok(())
     }
 
     /// Ends every session, for want of a driver.

@@ -4,21 +4,23 @@ use std::{
     collections::{BTreeMap, VecDeque},
     hint, mem,
     sync::Arc,
-    time::Instant,
 };
 
 use slab::Slab;
 
 use super::{
+    LinkFacts,
     calls::Calls,
-    inbox::{Inbox, Notice},
+    inbox::Inbox,
+    lanes::Links,
+    pipes::{PeerPipes, PipeState},
 };
 use crate::{
-    Error, ErrorKind,
+    Clock, ErrorKind,
     buffer::Pool,
     control::{Command, Postbox},
-    session::{Link, Session, Terms, goodbye},
-    transport::{Close, Fault, FaultKind},
+    session::{Link, Session, Terms},
+    transport::{Close, Fault},
 };
 
 /// Names a peer, and never the one that later takes its place.
@@ -41,13 +43,15 @@ pub(super) struct Peer {
     pub(super) session_id: u128,
     /// Counts the attempts to join a link to the session, so that a stale one is refused.
     pub(super) epoch: u32,
-    /// The far end and the local path of the latest link.
-    pub(super) address: Box<str>,
-    pub(super) path: Box<str>,
+    /// Of the latest link.
+    pub(super) facts: Option<Arc<LinkFacts>>,
     pub(super) lane: usize,
     /// Why there is no link.
     pub(super) fault: Option<Box<Fault>>,
+    pub(super) extras: Option<Box<Extras>>,
 
+    /// Towards a server: the longest request that can go at once. 0 while calls are queued.
+    pub(super) fast_limit: usize,
     /// Towards a server: the calls that wait for a session or for room in its window.
     pub(super) queued_small: VecDeque<u32>,
     pub(super) queued_large: VecDeque<u32>,
@@ -61,6 +65,16 @@ pub(super) struct Peer {
     pub(super) congested: bool,
     /// From a client: one for each request, so that cancellations cannot flood the inbox.
     pub(super) cancels_allowed: u32,
+}
+
+/// What a peer that only has plain calls does without.
+#[derive(Default)]
+pub(super) struct Extras {
+    pub(super) pipes: PeerPipes,
+    /// Whether streams or large messages go first in the next flush.
+    pub(super) pipes_first: bool,
+    /// The notifications that wait for the link to take them.
+    pub(super) notifications: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -80,16 +94,11 @@ pub(super) enum Owner {
     Peer(u32),
 }
 
-#[derive(Default)]
-pub(super) struct Links {
-    pub(super) slots: Vec<LinkSlot>,
-    pub(super) open: usize,
-}
-
 /// Something to do to a link once its lane is no longer being polled.
 pub(super) enum Chore {
     SendUnsent(Link),
     Close(Link, Close),
+    RankLanes,
 }
 
 /// All of an engine's state but its lanes, so that a lane can report into it.
@@ -109,12 +118,22 @@ pub(super) struct Hub {
     pub(super) inbox: Box<Inbox>,
     pub(super) unflushed: Vec<u32>,
     pub(super) chores: Vec<Chore>,
+    pub(super) pipes: Slab<PipeState>,
+    /// Clients that have gone, whose requests may still be in the inbox.
+    pub(super) departed: BTreeMap<PeerKey, Option<Arc<LinkFacts>>>,
+    pub(super) draining: bool,
     pub(super) resumed: u64,
+    pub(super) redialled: u64,
+    pub(super) failures: BTreeMap<(&'static str, ErrorKind), u64>,
+    /// Whether a failed notification has been logged since the last tick.
+    pub(super) complained: bool,
     pub(super) pool: Arc<Pool>,
     pub(super) control: Postbox,
 }
 
 impl PeerKey {
+    pub(crate) const NOBODY: Self = Self { index: u32::MAX, generation: 0 };
+
     #[inline(always)]
     pub(super) fn find(self, peers: &mut Slab<Peer>) -> Option<&mut Peer> {
         peers.get_mut(self.index as usize).filter(|peer| peer.generation == self.generation)
@@ -141,6 +160,17 @@ impl Peer {
         !self.queued_small.is_empty() || !self.queued_large.is_empty()
     }
 
+    #[inline]
+    pub(super) fn needs_flush(&self) -> bool {
+        self.session.needs_flush()
+            || self.has_queued_calls()
+            || self.extras.as_ref().is_some_and(|extras| extras.pipes.are_waiting())
+    }
+
+    pub(super) fn reconsider_fast_path(&mut self) {
+        self.fast_limit = if self.has_queued_calls() { 0 } else { self.session.longest_body() };
+    }
+
     pub(super) fn ask_for_link(&mut self, control: &Postbox) {
         if !mem::replace(&mut self.dialling, true) {
             control.post(Command::Redial(self.dial));
@@ -151,11 +181,11 @@ impl Peer {
 impl Hub {
     pub(super) fn new(
         engine: usize,
-        lanes: usize,
+        links: Vec<Links>,
         terms: Terms,
         pool: Arc<Pool>,
         control: Postbox,
-        now: Instant,
+        clock: Clock,
     ) -> Self {
         Self {
             engine,
@@ -163,13 +193,19 @@ impl Hub {
             peers: Slab::new(),
             generation: 0,
             clients: BTreeMap::new(),
-            links: (0..lanes).map(|_| Links::default()).collect(),
+            links,
             greeting: 0,
-            calls: Calls::new(now),
+            calls: Calls::new(clock),
             inbox: Box::default(),
             unflushed: Vec::new(),
             chores: Vec::new(),
+            pipes: Slab::new(),
+            departed: BTreeMap::new(),
+            draining: false,
             resumed: 0,
+            redialled: 0,
+            failures: BTreeMap::new(),
+            complained: false,
             pool,
             control,
         }
@@ -197,60 +233,9 @@ impl Hub {
         self.greeting -= usize::from(matches!(old, Owner::Control(_)));
     }
 
-    /// Closes `link` after sending `last`, or at once if that is empty.
-    pub(super) fn close_link(&mut self, link: Link, last: Vec<u8>) {
-        let how = if last.is_empty() { Close::Abort } else { Close::Drain };
-        self.set_owner(link, Owner::Nobody);
-        self.link(link).unsent = last;
-        self.chores.push(Chore::Close(link, how));
-    }
-
-    /// Closes the peer's link, if it has one, and leaves the session as it is.
-    pub(super) fn drop_link(&mut self, index: u32, last: Vec<u8>) {
-        if let Some(link) = self.peers[index as usize].session.channel.detach() {
-            self.close_link(link, last);
-        }
-    }
-
-    /// Keeps the session for a new link if it can resume, and ends it otherwise.
-    pub(super) fn handle_link_failure(&mut self, index: u32, fault: Fault) {
-        self.drop_link(index, Vec::new());
-        let peer = &mut self.peers[index as usize];
-        if fault.kind == FaultKind::Garbage {
-            self.end_session(index, &Error::garbage(fault), "");
-        } else if peer.session.channel.can_resume() {
-            peer.fault = Some(Box::new(fault));
-            if !peer.is_client {
-                peer.ask_for_link(&self.control);
-            }
-        } else {
-            self.end_session(index, &Error::new(ErrorKind::PeerLost, fault.message), "");
-        }
-    }
-
-    /// Fails the peer's calls with `error`, and tells it `reason` if there is still a link.
-    pub(super) fn end_session(&mut self, index: u32, error: &Error, reason: &str) {
-        self.drop_link(index, goodbye(reason));
-        let peer = &mut self.peers[index as usize];
-        let session = mem::take(&mut peer.session);
-        let unanswered = session.window.unanswered() > 0;
-        if session.is_established() {
-            let peer = peer.address.clone();
-            self.control.post(Command::Ended { peer, error: error.clone() });
-        }
-        if peer.is_client {
-            if unanswered || peer.congested {
-                self.inbox.notices.push(Notice::Ended(peer.key(index)));
-            }
-            self.clients.remove(&peer.session_id);
-            self.peers.remove(index as usize);
-            return;
-        }
-        if unanswered || peer.has_queued_calls() {
-            self.calls.fail_all(index, error, &mut self.inbox);
-        }
-        (peer.queued_small, peer.queued_large) = Default::default();
-        peer.epoch = peer.epoch.wrapping_add(1);
-        peer.fault = None;
+    /// The streaming calls that this engine has made and not dropped.
+    pub(super) fn open_streams(&self) -> usize {
+        let servers = self.peers.iter().filter(|(_, peer)| !peer.is_client);
+        servers.filter_map(|(_, peer)| Some(peer.extras.as_ref()?.pipes.len())).sum()
     }
 }

@@ -3,17 +3,16 @@
 use std::mem;
 
 use super::{
-    calls::Calls,
     inbox::{Caller, Inbox, Notice},
     peers::{Chore, Hub, LinkSlot, Owner, Peer},
 };
 use crate::{
-    Error, ErrorKind,
+    Body, Error, ErrorKind,
     control::{Command, LinkEvent},
     error::peer_text,
     session::{Link, Packet, Weight},
     transport::{Events, Fault, FaultKind, LinkId, LinkInfo, Ticket},
-    wire::{FailureCode, Frame, FrameKind, HEADER, LONGEST_WHOLE, METHOD_ID, Violation},
+    wire::{Frame, FrameKind, HEADER, LONGEST_WHOLE, METHOD_ID, Violation, read_failure},
 };
 
 /// Each end of a handshake sends two packets.
@@ -54,6 +53,7 @@ impl Events for Arrivals<'_> {
             links.slots.resize_with(id as usize + 1, LinkSlot::default);
         }
         links.open += 1;
+        self.hub.chores.push(Chore::RankLanes);
         self.hub.set_owner(link, Owner::Control(0));
         self.tell_control(link, LinkEvent::Opened(ticket, info));
     }
@@ -104,26 +104,33 @@ impl Hub {
         let frames = match peer.session.channel.handle_packet(bytes)? {
             Packet::Frames(frames) => frames,
             Packet::Goodbye(reason) => {
-                self.handle_goodbye(index, reason);
+                self.handle_goodbye(index, Some(reason));
+                return Ok(false);
+            }
+            Packet::Drained => {
+                self.handle_goodbye(index, None);
                 return Ok(false);
             }
         };
-        if peer.session.needs_flush() || peer.has_queued_calls() {
+        if peer.needs_flush() {
             peer.flush_later(index, &mut self.unflushed);
         }
-        match (peer.is_client, Frame::are_of_large_message(frames)) {
+        match (peer.is_client, Frame::travel_apart(frames)) {
             (true, false) => self.handle_requests(index, frames)?,
             (false, false) => self.handle_answers(index, frames)?,
-            (_, true) => self.handle_pieces(index, frames)?,
+            (_, true) => self.handle_frames_apart(index, frames)?,
         }
         Ok(!frames.is_empty())
     }
 
     #[cold]
-    fn handle_goodbye(&mut self, index: u32, reason: &[u8]) {
-        let message = format!("the peer closed the connection: {}", peer_text(reason));
+    fn handle_goodbye(&mut self, index: u32, reason: Option<&[u8]>) {
+        let error = reason.map_or_else(Error::draining, |reason| {
+            let message = format!("the peer closed the connection: {}", peer_text(reason));
+            Error::new(ErrorKind::PeerLost, message)
+        });
         self.drop_link(index, Vec::new());
-        self.end_session(index, &Error::new(ErrorKind::PeerLost, message), "");
+        self.end_session(index, &error, "");
     }
 
     #[cold]
@@ -178,48 +185,78 @@ impl Hub {
 
     #[inline(always)]
     fn handle_answers(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
-        let window = &mut self.peers[index as usize].session.window;
+        let mut window = &mut self.peers[index as usize].session.window;
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::split(frames)?;
-            let weight = if frame.kind == FrameKind::Reply {
-                let store = |body: &mut Vec<u8>| body.extend_from_slice(frame.body);
-                self.calls
-                    .handle_reply(index, frame.call, &mut self.inbox, store)
-                    .ok_or(NOT_CALLED)?
+            if frame.kind == FrameKind::Reply {
+                let weight =
+                    self.calls.handle_reply(index, frame.call, &mut self.inbox, frame.body);
+                window.leave(weight.ok_or(NOT_CALLED)?);
             } else {
-                handle_failure(
-                    &mut self.calls,
-                    &mut self.inbox,
-                    index,
-                    frame.kind,
-                    frame.call,
-                    frame.body,
-                )?
-            };
-            window.leave(weight);
+                self.handle_failure(index, frame.kind, frame.call, frame.body)?;
+                window = &mut self.peers[index as usize].session.window;
+            }
         }
         Ok(())
     }
 
+    #[cold]
+    fn handle_failure(
+        &mut self,
+        index: u32,
+        kind: FrameKind,
+        call: u32,
+        body: &[u8],
+    ) -> Result<(), Violation> {
+        if kind != FrameKind::Failure {
+            return Err("a server sent a frame that is not for a client");
+        }
+        let error = read_failure(body)?;
+        let is_unheard = !self.calls.sent_to(index, call).ok_or(NOT_CALLED)?.is_pending();
+        if let Some(method) = self.calls.watches.notification(call).filter(|_| is_unheard) {
+            *self.failures.entry((method.name(), error.kind())).or_default() += 1;
+            if !mem::replace(&mut self.complained, true) {
+                self.control.post(Command::Unheard { method, error: error.clone() });
+            }
+        }
+        self.conclude_call(index, call, Err(error))
+    }
+
+    fn conclude_call(
+        &mut self,
+        index: u32,
+        call: u32,
+        answer: Result<Body, Error>,
+    ) -> Result<(), Violation> {
+        let weight = self.calls.handle_answer(index, call, &mut self.inbox, answer);
+        self.peers[index as usize].session.window.leave(weight.ok_or(NOT_CALLED)?);
+        Ok(())
+    }
+
     #[inline(never)]
-    fn handle_pieces(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
+    fn handle_frames_apart(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::split(frames)?;
-            let peer = &mut self.peers[index as usize];
-            let Some(body) = peer.session.assemble(frame, &self.pool)? else { continue };
-            if peer.is_client {
-                let (key, weight) = (peer.key(index), Weight::of(&body));
-                peer.admit_request(weight)?;
-                let caller = Caller { peer: key, call: frame.call, weight };
-                self.inbox.notices.push(Notice::LargeRequest(caller, body));
-                continue;
+            match frame.kind {
+                FrameKind::Data | FrameKind::Credit => self.handle_pipe_frame(index, frame)?,
+                _ => self.handle_piece(index, frame)?,
             }
-            let weight =
-                self.calls.handle_reply(index, frame.call, &mut self.inbox, |to| *to = body);
-            peer.session.window.leave(weight.ok_or(NOT_CALLED)?);
         }
+        Ok(())
+    }
+
+    fn handle_piece(&mut self, index: u32, frame: Frame<'_>) -> Result<(), Violation> {
+        let peer = &mut self.peers[index as usize];
+        let Some(body) = peer.session.assemble(frame, &self.pool)? else { return Ok(()) };
+        if !peer.is_client {
+            return self.conclude_call(index, frame.call, Ok(body));
+        }
+        let (key, weight) = (peer.key(index), Weight::of(body.size()));
+        peer.admit_request(weight)?;
+        let caller = Caller { peer: key, call: frame.call, weight };
+        self.inbox.notices.push(Notice::LargeRequest(caller, body));
         Ok(())
     }
 }
@@ -233,52 +270,4 @@ impl Peer {
         self.cancels_allowed = self.session.window.size().min(self.cancels_allowed + 1);
         Ok(())
     }
-}
-
-/// Returns the weight of the call that failed.
-#[cold]
-fn handle_failure(
-    calls: &mut Calls,
-    inbox: &mut Inbox,
-    peer: u32,
-    kind: FrameKind,
-    call: u32,
-    body: &[u8],
-) -> Result<Weight, Violation> {
-    if kind != FrameKind::Failure {
-        return Err("a server sent a frame that is not for a client");
-    }
-    let slot = calls.sent_to(peer, call).ok_or(NOT_CALLED)?;
-    slot.fail(failure(body)?, inbox);
-    let weight = slot.weight;
-    calls.settle(call);
-    Ok(weight)
-}
-
-fn failure(body: &[u8]) -> Result<Error, Violation> {
-    let (code, text) = FailureCode::split(body)?;
-    let text = peer_text(text);
-    let (kind, may_have_run, message) = match code {
-        FailureCode::UnknownMethod => {
-            (ErrorKind::UnknownMethod, false, "the server serves no method of that name".into())
-        }
-        FailureCode::BadRequest => (
-            ErrorKind::Codec,
-            false,
-            format!(
-                "the server cannot read the arguments ({text}); do both ends use the same types?"
-            ),
-        ),
-        FailureCode::BadReply => {
-            (ErrorKind::Codec, true, format!("the server cannot encode the result: {text}"))
-        }
-        FailureCode::ReplyTooLarge => (ErrorKind::TooLarge, true, text),
-        FailureCode::Panicked => {
-            (ErrorKind::Panicked, true, "the handler panicked; see the server's output".into())
-        }
-        FailureCode::Cancelled => {
-            (ErrorKind::PeerLost, true, "the server cancelled the call unasked".into())
-        }
-    };
-    Ok(Error::new(kind, message).with_may_have_run(may_have_run))
 }

@@ -6,8 +6,9 @@ use super::{
     peers::Peer,
 };
 use crate::{
+    Body, EncodeError, Error, HandlerError,
     session::Pace,
-    wire::{FailureCode, Frame, FrameKind, too_large},
+    wire::{Frame, FrameKind, failure},
 };
 
 /// Replies may pile up to this, or to one of the largest size, before new requests wait.
@@ -17,15 +18,14 @@ const SMALLEST_BACKLOG_LIMIT: usize = 1 << 20;
 /// [`Notice::Drained`].
 impl State {
     #[inline(always)]
-    pub(crate) fn answer(
-        &mut self,
-        caller: Caller,
-        kind: FrameKind,
-        body: &[u8],
-        pace: Pace,
-    ) -> bool {
+    pub(crate) fn reply(&mut self, caller: Caller, body: &[u8], pace: Pace) -> bool {
+        self.answer(caller, FrameKind::Reply, body, pace)
+    }
+
+    #[inline(always)]
+    fn answer(&mut self, caller: Caller, kind: FrameKind, body: &[u8], pace: Pace) -> bool {
         let Some(peer) = caller.peer.find(&mut self.hub.peers) else { return false };
-        if !peer.session.allows(body) && kind == FrameKind::Reply {
+        if !peer.session.allows(body.len()) && kind == FrameKind::Reply {
             let longest_body = peer.session.longest_body();
             return self.refuse_reply(caller, longest_body);
         }
@@ -36,25 +36,25 @@ impl State {
         peer.note_backlog(caller.peer.index, &mut self.hub.unflushed)
     }
 
-    pub(crate) fn reply_large(&mut self, caller: Caller, body: Vec<u8>) -> bool {
+    pub(crate) fn reply_large(&mut self, caller: Caller, body: Body) -> bool {
         let Some(peer) = caller.peer.find(&mut self.hub.peers) else { return false };
-        if !peer.session.allows(&body) {
+        if !peer.session.allows(body.size()) {
             let longest_body = peer.session.longest_body();
             return self.refuse_reply(caller, longest_body);
         }
         peer.session.window.leave(caller.weight);
-        peer.session.send_large(caller.call, body);
+        peer.session.send_large(caller.call, body, &self.hub.pool);
         peer.note_backlog(caller.peer.index, &mut self.hub.unflushed)
     }
 
     #[cold]
-    pub(crate) fn fail(&mut self, caller: Caller, code: FailureCode, detail: &str) -> bool {
-        self.answer(caller, FrameKind::Failure, &code.with(detail), Pace::Batched)
+    pub(crate) fn fail(&mut self, caller: Caller, why: &Error) -> bool {
+        self.answer(caller, FrameKind::Failure, &failure(why), Pace::Batched)
     }
 
     #[cold]
-    pub(crate) fn refuse_reply(&mut self, caller: Caller, longest_body: usize) -> bool {
-        self.fail(caller, FailureCode::ReplyTooLarge, &too_large("reply", longest_body))
+    fn refuse_reply(&mut self, caller: Caller, longest_body: usize) -> bool {
+        self.fail(caller, &HandlerError::Reply(EncodeError::TooLarge).into_error(longest_body))
     }
 }
 

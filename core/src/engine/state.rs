@@ -8,12 +8,13 @@ use std::{
 
 use super::{
     inbox::Inbox,
+    lanes::Links,
     peers::{Chore, Hub},
     receive::Arrivals,
     waiting::Solitude,
 };
 use crate::{
-    Error, ErrorKind, Settings, Stats,
+    Clock, Error, ErrorKind, Settings,
     buffer::Pool,
     control::Postbox,
     session::{Link, TICK, Terms},
@@ -26,6 +27,11 @@ const LINKS_PER_STANDBY_POLL: usize = 8;
 
 pub(crate) struct State {
     pub(super) lanes: Vec<Box<dyn Lane>>,
+    /// Those that have links, the most urgent first.
+    pub(super) live_lanes: Vec<usize>,
+    pub(super) polls_deferred: u32,
+    /// How many of the quickest polls an empty one is worth.
+    pub(crate) poll_cost: usize,
     pub(super) hub: Hub,
     pub(super) parking: Parking,
     pub(super) solitude: Solitude,
@@ -49,19 +55,22 @@ pub(crate) enum Parking {
 impl State {
     pub(super) fn new(
         engine: usize,
-        lanes: Vec<Box<dyn Lane>>,
+        (lanes, links): (Vec<Box<dyn Lane>>, Vec<Links>),
         settings: &Settings,
         pool: Arc<Pool>,
         control: Postbox,
-        now: Instant,
+        clock: Clock,
     ) -> Self {
         Self {
-            hub: Hub::new(engine, lanes.len(), Terms::of(settings), pool, control, now),
+            last_tick: clock(),
+            hub: Hub::new(engine, links, Terms::of(settings), pool, control, clock),
             lanes,
+            live_lanes: Vec::new(),
+            polls_deferred: 0,
+            poll_cost: 1,
             parking: Parking::Awake,
             solitude: Solitude::new(settings.idle),
             stopped: false,
-            last_tick: now,
             received: 0,
             received_lately: 0,
         }
@@ -70,19 +79,6 @@ impl State {
     #[inline]
     pub(crate) fn inbox(&mut self) -> &mut Box<Inbox> {
         &mut self.hub.inbox
-    }
-
-    /// Takes in a bounded batch of packets, and returns whether any of them was data.
-    #[inline]
-    pub(crate) fn poll(&mut self) -> bool {
-        let mut arrivals = Arrivals { hub: &mut self.hub, lane: 0, any_data: false };
-        for lane in &mut self.lanes {
-            if arrivals.hub.links[arrivals.lane].open > 0 {
-                lane.poll(&mut arrivals);
-            }
-            arrivals.lane += 1;
-        }
-        arrivals.any_data
     }
 
     #[inline]
@@ -106,11 +102,7 @@ impl State {
         if !self.hub.chores.is_empty() {
             self.do_chores();
         }
-        for (lane, links) in self.lanes.iter_mut().zip(&self.hub.links) {
-            if links.open > 0 {
-                lane.flush();
-            }
-        }
+        self.live_lanes.iter().for_each(|&lane| self.lanes[lane].flush());
     }
 
     /// Returns whether the peer has more to send at once.
@@ -120,11 +112,33 @@ impl State {
             self.send_queued_calls(index);
         }
         let peer = &mut self.hub.peers[index as usize];
-        peer.unflushed = peer.session.flush(&mut self.lanes, &self.hub.pool);
+        let pieces = self.hub.links[peer.lane].pieces_per_flush();
+        let more = match peer.extras {
+            None => peer.session.flush(&mut self.lanes, pieces),
+            Some(_) => self.flush_with_extras(index, pieces),
+        };
+        let peer = &mut self.hub.peers[index as usize];
+        peer.unflushed = more;
         if peer.congested {
             peer.relieve_congestion(index, &mut self.hub.inbox);
         }
-        peer.unflushed
+        if self.hub.draining {
+            self.hub.see_off_if_idle(index);
+        }
+        more
+    }
+
+    /// Streams and large messages take turns to go first, so that neither starves the other.
+    #[inline(never)]
+    fn flush_with_extras(&mut self, index: u32, pieces: usize) -> bool {
+        let extras = self.hub.peers[index as usize].extras.as_mut().expect("the caller checked");
+        let pipes_first = extras.pipes.are_waiting() && !extras.pipes_first;
+        extras.pipes_first = pipes_first;
+        let mut more = pipes_first && self.flush_pipes(index, pieces);
+        more |= self.hub.peers[index as usize].session.flush(&mut self.lanes, pieces);
+        more |= !pipes_first && self.flush_pipes(index, pieces);
+        self.release_notifications(index);
+        more
     }
 
     #[cold]
@@ -138,8 +152,10 @@ impl State {
                     self.hub.links[link.lane].open -= 1;
                     self.lanes[link.lane].close(link.id, how);
                 }
+                Chore::RankLanes => {}
             }
         }
+        self.rank_lanes();
     }
 
     pub(super) fn send_unsent(&mut self, link: Link) {
@@ -155,6 +171,9 @@ impl State {
     pub(crate) fn maintain_lane(&mut self, lane: usize, now: Instant) {
         if let Some(moving) = self.lanes.get_mut(lane) {
             moving.maintain(now, &mut Arrivals { hub: &mut self.hub, lane, any_data: false });
+        }
+        if !self.hub.chores.is_empty() {
+            self.rank_lanes();
         }
     }
 
@@ -185,7 +204,7 @@ impl State {
             peer.forget_unwanted_calls(&mut hub.calls);
             if peer.session.is_established() && !peer.session.handle_tick(elapsed) {
                 silent.push((index as u32, peer.fault.take()));
-            } else if peer.session.needs_flush() || peer.has_queued_calls() {
+            } else if peer.needs_flush() {
                 peer.flush_later(index as u32, &mut hub.unflushed);
             }
         }
@@ -199,6 +218,7 @@ impl State {
             hub.end_session(index, &Error::new(ErrorKind::PeerLost, message), &reason);
         }
         hub.calls.shrink_if_idle();
+        hub.complained = false;
     }
 
     /// Whether anything can arrive that somebody is waiting for.
@@ -240,10 +260,6 @@ impl State {
         self.open_links() <= LINKS_PER_STANDBY_POLL * (1 + self.received_lately)
     }
 
-    fn open_links(&self) -> usize {
-        self.hub.links.iter().map(|links| links.open).sum()
-    }
-
     /// Returns whether the driver was asleep, in which case the caller must raise its mailbox.
     #[inline]
     pub(crate) fn unpark(&mut self) -> bool {
@@ -254,30 +270,9 @@ impl State {
         self.stopped
     }
 
-    /// Sends what is staged, ends every session and refuses new ones.
-    pub(crate) fn stop(&mut self) {
-        self.flush();
-        self.stopped = true;
-        let peers: Vec<_> = self.hub.peers.iter().map(|(index, _)| index as u32).collect();
-        for index in peers {
-            self.hub.end_session(index, &Error::closed(), "its node shut down");
-        }
-        self.flush();
-    }
-
     /// Gives up the lanes of a stopped engine.
     pub(crate) fn take_lanes(&mut self) -> Vec<Box<dyn Lane>> {
+        self.live_lanes.clear();
         mem::take(&mut self.lanes)
-    }
-
-    pub(crate) fn add_to(&self, stats: &mut Stats) {
-        let hub = &self.hub;
-        stats.clients += hub.clients.len();
-        stats.links += self.open_links();
-        stats.calls_made += hub.calls.in_use();
-        stats.links_replaced += hub.resumed;
-        let clients = hub.peers.iter().filter(|(_, peer)| peer.is_client);
-        stats.calls_served +=
-            clients.map(|(_, peer)| peer.session.window.unanswered() as usize).sum::<usize>();
     }
 }

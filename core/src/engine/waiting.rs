@@ -6,8 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, Parking, PeerKey, State, Timeout, calls::ShortReply, request_too_large};
-use crate::{Error, Idle, Writer, driver::Running, lock::Guard, wire::LONGEST_WHOLE};
+use super::{Engine, Parking, PeerKey, State, Timeout, calls::ShortReply, slot::Outcome};
+use crate::{
+    Body, Error, Idle, Method, MethodKind, Writer, call::Numbering, driver::Running, lock::Guard,
+    wire::LONGEST_WHOLE,
+};
 
 /// A caller polls for its own reply once this many calls in a row have had the engine to
 /// themselves. Spinning any earlier would turn concurrent calls into serial ones.
@@ -17,30 +20,34 @@ const CALLS_AFTER_A_MISS: i64 = 32;
 /// How long a caller or driver keeps the other tasks of its thread waiting.
 pub(crate) const TIME_SLICE: Duration = Duration::from_micros(50);
 /// About two microseconds of polling, against 25 ns for reading the clock.
-const POLLS_PER_CLOCK_READ: u32 = 256;
+const POLLS_PER_CLOCK_READ: usize = 256;
 const CALLS_PER_CLOCK_READ: i64 = 32;
 
 /// A reply that is decoded where it was received. Its buffer goes back when it is dropped.
 pub(crate) struct Reply<'e> {
     engine: &'e Engine,
     call: u32,
-    body: Vec<u8>,
+    body: Body,
 }
 
 impl Reply<'_> {
-    #[inline]
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.body
+    pub(crate) fn body(&mut self) -> &mut Body {
+        &mut self.body
+    }
+
+    pub(crate) fn into_body(mut self) -> Body {
+        mem::take(&mut self.body)
     }
 }
 
 impl Drop for Reply<'_> {
     fn drop(&mut self) {
-        if self.body.len() > LONGEST_WHOLE {
-            self.engine.pool.give(mem::take(&mut self.body));
+        let mut buffer = mem::take(&mut self.body).head;
+        if buffer.len() > LONGEST_WHOLE {
+            self.engine.pool.give(mem::take(&mut buffer));
         }
-        self.body.clear();
-        self.engine.state.lock().hub.calls.release(self.call, mem::take(&mut self.body));
+        buffer.clear();
+        self.engine.state.lock().hub.calls.release(self.call, buffer);
     }
 }
 
@@ -99,49 +106,61 @@ impl Solitude {
 }
 
 impl Engine {
-    /// Sends a request, stores the call's number, and returns whether the call has ended already.
+    /// Sends a request, notes the call's number, and returns whether the call has ended already.
     #[inline(always)]
     pub(crate) fn start_call(
         &self,
         peer: PeerKey,
+        method: &'static Method,
         timeout: Timeout,
         request: &mut Writer<'_>,
         cx: &mut Context<'_>,
-        number: &mut Option<u32>,
+        number: &mut impl Numbering,
     ) -> Result<bool, Error> {
         let task = Running::now().task_of(self, cx.waker());
         if let Some(request) = request.short()
             && let Some(mut state) = self.lock_unless_forked()
-            && let Some(call) = state.try_send_call(peer.index, request, timeout, task)
+            && !state.hub.calls.watches.sampler.is_due(state.hub.calls.opened)
+            && let alone = state.hub.calls.wanted == 0
+            && let Some(call) = state.try_send_call(peer.index, request, timeout, task, alone)
         {
-            *number = Some(call);
+            number.note(call);
             return Ok(task.is_none() && self.wait_elsewhere(state, call, cx));
         }
         hint::cold_path();
-        self.start_any_call(peer, timeout, request, cx, number)
+        self.start_any_call(peer, method, timeout, request, cx, number)
     }
 
+    /// The same for a request of any size or kind, which may have to wait or be timed.
     #[inline(never)]
-    fn start_any_call(
+    pub(crate) fn start_any_call(
         &self,
         peer: PeerKey,
+        method: &'static Method,
         timeout: Timeout,
         request: &mut Writer<'_>,
         cx: &mut Context<'_>,
-        number: &mut Option<u32>,
+        number: &mut impl Numbering,
     ) -> Result<bool, Error> {
-        let request = request.finish().map_err(|_| request_too_large(self.pool.longest_body()))?;
+        self.seal(peer, request)?;
         let mut state = self.lock_unless_forked().ok_or_else(Error::forked)?;
-        let is_whole = request.len() <= LONGEST_WHOLE;
-        let sent = is_whole.then(|| state.try_send_call(peer.index, &request, timeout, None));
-        let call = match sent.flatten() {
-            Some(call) => {
-                self.pool.recycle(request);
-                call
+        let calls = &mut state.hub.calls;
+        let notifies = method.kind() == MethodKind::Notification;
+        let sample = if notifies { None } else { calls.watches.sample(calls.opened) };
+        let call = state.send_or_queue_call(peer.index, request, timeout)?;
+        number.note(call);
+        request.discard();
+        if let Some(sample) = sample {
+            state.hub.calls.watches.time(call, sample);
+            state.hub.calls.slot(call).outcome = Outcome::Watched;
+        } else if notifies {
+            state.note_notification(call, method);
+            if !state.hub.calls.slot(call).is_pending() {
+                self.unlock_and_rouse(state);
+                return Ok(true);
             }
-            None => state.queue_call(peer.index, request, timeout)?,
-        };
-        Ok(self.wait(state, *number.insert(call), cx))
+        }
+        Ok(self.wait(state, call, cx))
     }
 
     /// Ends a call whose reply has come and fits `room`, and returns whether it did.
@@ -253,7 +272,7 @@ impl Engine {
                 }
                 polls_left = POLLS_PER_CLOCK_READ;
             }
-            polls_left -= 1;
+            polls_left = polls_left.saturating_sub(state.poll_cost);
             state.poll();
             if !state.hub.calls.slot(call).is_pending() {
                 return Spin::Done;

@@ -1,18 +1,31 @@
 //! Puts a large message back together.
 
+use std::sync::Arc;
+
 use crate::{
+    Blob, Body,
+    body::{Data, Pooled},
     buffer::{Pool, append},
     wire::{Frame, LONGEST_WHOLE, Violation},
 };
 
 /// A peer sends the pieces of one large message at a time.
 #[derive(Default)]
-pub(crate) struct Assembly(Option<Partial>);
+pub(crate) struct Assembly(Option<Box<Partial>>);
 
 struct Partial {
     call: u32,
-    len: usize,
-    body: Vec<u8>,
+    body: Body,
+    /// The length of the head, and then of each blob.
+    lengths: arrayvec::ArrayVec<usize, { Blob::MOST + 1 }>,
+    /// The part that the next piece belongs to.
+    part: usize,
+}
+
+/// The body of a begin frame: the head's length, and each blob's field and length.
+pub(super) fn announce(head: &[u8], blobs: &[Blob], to: &mut impl Extend<u8>) {
+    let blobs = blobs.iter().flat_map(|blob| [blob.field, blob.len() as u32]);
+    to.extend([head.len() as u32].into_iter().chain(blobs).flat_map(u32::to_le_bytes));
 }
 
 impl Assembly {
@@ -20,28 +33,49 @@ impl Assembly {
         &mut self,
         frame: Frame<'_>,
         limit: usize,
-        pool: &Pool,
+        pool: &Arc<Pool>,
     ) -> Result<(), Violation> {
-        let len = frame.body.try_into().map_err(|_| "a large message has no length")?;
-        let len = u32::from_le_bytes(len) as usize;
         if self.0.is_some() {
             return Err("a large message began inside another");
         }
-        if len <= LONGEST_WHOLE || len > limit {
+        let malformed = "a large message's list of parts is malformed";
+        let (head, blobs) = frame.body.split_first_chunk().ok_or(malformed)?;
+        let (blobs, []) = blobs.as_chunks::<8>() else { return Err(malformed) };
+        let head = u32::from_le_bytes(*head) as usize;
+        let blobs = blobs.iter().map(|blob| u64::from_le_bytes(*blob));
+        let blobs = blobs.map(|blob| (blob as u32, (blob >> 32) as usize));
+        if blobs.len() > Blob::MOST {
+            return Err(malformed);
+        }
+        let blobs: arrayvec::ArrayVec<_, { Blob::MOST }> = blobs.collect();
+        let len = head + blobs.iter().map(|(_, len)| len).sum::<usize>();
+        let has_short_part = head == 0 || blobs.iter().any(|&(_, len)| len < Blob::SHORTEST);
+        if len <= LONGEST_WHOLE || len > limit || has_short_part {
             return Err("a large message is outside the agreed sizes");
         }
-        self.0 = Some(Partial { call: frame.call, len, body: pool.take(len) });
+        let lengths = [head].into_iter().chain(blobs.iter().map(|&(_, len)| len)).collect();
+        let blob =
+            |(field, len)| Blob { field, data: Data::Pooled(Pooled::new(pool.take(len), pool)) };
+        let body = Body { head: pool.take(head), blobs: blobs.into_iter().map(blob).collect() };
+        self.0 = Some(Box::new(Partial { call: frame.call, body, lengths, part: 0 }));
         Ok(())
     }
 
     /// Returns the body once it is whole.
-    pub(crate) fn add(&mut self, piece: Frame<'_>) -> Result<Option<Vec<u8>>, Violation> {
+    pub(crate) fn add(&mut self, piece: Frame<'_>) -> Result<Option<Body>, Violation> {
         let partial = self.0.as_mut().filter(|partial| partial.call == piece.call);
         let partial = partial.ok_or("a piece belongs to no message")?;
-        if piece.body.len() > partial.len - partial.body.len() {
+        let buffer = match partial.part.checked_sub(1).map(|at| &mut partial.body.blobs[at].data) {
+            None => &mut partial.body.head,
+            Some(Data::Pooled(pooled)) => &mut pooled.buffer,
+            Some(Data::Shared(_)) => unreachable!("only pooled blobs come in pieces"),
+        };
+        let missing = partial.lengths[partial.part] - buffer.len();
+        if piece.body.len() > missing {
             return Err("a piece overruns its message");
         }
-        append(&mut partial.body, piece.body);
-        Ok(self.0.take_if(|partial| partial.body.len() == partial.len).map(|whole| whole.body))
+        append(buffer, piece.body);
+        partial.part += usize::from(piece.body.len() == missing);
+        Ok(self.0.take_if(|partial| partial.part == partial.lengths.len()).map(|whole| whole.body))
     }
 }

@@ -1,12 +1,15 @@
 //! A session's numbered packets, carried by one link after another.
 
-use std::mem;
+use std::{mem, ops::Range};
+
+use bytes::Bytes;
 
 use super::{
     credit::{BASE_WINDOW, Credit, LARGEST_WINDOW},
     replay::Replay,
 };
 use crate::{
+    Traffic,
     transport::{Doorbell, Lane, LinkId, LinkInfo},
     wire::{HEADER, PacketHeader, PacketKind, Violation},
 };
@@ -36,6 +39,8 @@ pub(crate) struct Channel {
     spoke: bool,
     heard: bool,
     guarded: Option<Guarded>,
+    /// Since the engine last collected it.
+    pub(crate) traffic: Traffic,
 }
 
 /// What a link that shares receive buffers, and can fail, needs on top.
@@ -49,6 +54,7 @@ struct Guarded {
 pub(crate) enum Packet<'a> {
     Frames(&'a [u8]),
     Goodbye(&'a [u8]),
+    Drained,
 }
 
 impl Channel {
@@ -86,6 +92,10 @@ impl Channel {
 
     pub(crate) fn link(&self) -> Option<Link> {
         self.link
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable.is_some()
     }
 
     pub(crate) fn received(&self) -> u32 {
@@ -130,8 +140,11 @@ impl Channel {
             self.muted = false;
             self.handle_writable();
         }
-        if header.kind == PacketKind::Goodbye {
-            return Ok(Packet::Goodbye(body));
+        self.traffic.received += bytes.len() as u64;
+        match header.kind {
+            PacketKind::Goodbye => return Ok(Packet::Goodbye(body)),
+            PacketKind::Drained => return Ok(Packet::Drained),
+            PacketKind::Data | PacketKind::Ack => {}
         }
         if header.number != self.received as u16 {
             return Err("a packet is out of sequence");
@@ -170,8 +183,35 @@ impl Channel {
                     to_head.copy_from_slice(head);
                 },
             );
-        if sent && let Some(guarded) = &mut self.guarded {
+        if !sent {
+            self.traffic.stalls += 1;
+        } else if let Some(guarded) = &mut self.guarded {
             guarded.replay.keep(head, body);
+        }
+        sent
+    }
+
+    /// As [`send`](Self::send), with a part of `body` that the lane may keep instead of copying.
+    pub(super) fn send_shared(
+        &mut self,
+        lanes: &mut Lanes,
+        head: &[u8],
+        body: &Bytes,
+        part: Range<usize>,
+    ) -> bool {
+        let (None, Some(link)) = (&self.guarded, self.writable) else {
+            return self.send(lanes, head, &body[part], Doorbell::Later);
+        };
+        let mut front = arrayvec::ArrayVec::<u8, { HEADER + 512 }>::new();
+        front.extend(self.header(PacketKind::Data).to_bytes());
+        front.extend(head.iter().copied());
+        let len = front.len() + part.len();
+        let sent = lanes[link.lane].commit_shared(link.id, &front, body.slice(part));
+        if sent {
+            self.note_sent(PacketKind::Data, len);
+        } else {
+            self.writable = None;
+            self.traffic.stalls += 1;
         }
         sent
     }
@@ -216,17 +256,27 @@ impl Channel {
             self.writable = None;
             return false;
         };
-        let window = self.guarded.as_mut().map_or(0, |guarded| guarded.credit.advertise());
-        let header =
-            PacketHeader { kind, window, number: self.sent as u16, received: self.received };
+        let header = self.header(kind);
         let (to_header, to_body) = packet.split_at_mut(HEADER);
         fill(self, to_body);
         to_header.copy_from_slice(&header.to_bytes());
         lane.commit(link.id, doorbell);
+        self.note_sent(kind, HEADER + len);
+        true
+    }
+
+    #[inline(always)]
+    fn header(&mut self, kind: PacketKind) -> PacketHeader {
+        let window = self.guarded.as_mut().map_or(0, |guarded| guarded.credit.advertise());
+        PacketHeader { kind, window, number: self.sent as u16, received: self.received }
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, kind: PacketKind, len: usize) {
         self.sent = self.sent.wrapping_add(u32::from(kind == PacketKind::Data));
+        self.traffic.sent += len as u64;
         self.owes_ack = false;
         self.spoke = true;
-        true
     }
 
     /// Returns whether anything was sent, and whether anything arrived, since the last tick.
@@ -245,7 +295,7 @@ impl Channel {
 }
 
 /// The last packet of a session.
-pub(crate) fn goodbye(reason: &str) -> Vec<u8> {
-    let header = PacketHeader { kind: PacketKind::Goodbye, window: 0, number: 0, received: 0 };
+pub(crate) fn goodbye(kind: PacketKind, reason: &str) -> Vec<u8> {
+    let header = PacketHeader { kind, window: 0, number: 0, received: 0 };
     [&header.to_bytes(), crate::wire::clipped(reason)].concat()
 }

@@ -10,7 +10,7 @@ mod outbound;
 mod replay;
 mod window;
 
-use std::{hint, time::Duration};
+use std::{hint, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +20,9 @@ pub(crate) use self::{
     window::{CallWindow, Weight},
 };
 use crate::{
-    Settings,
+    Body, Settings,
     buffer::Pool,
-    transport::LinkInfo,
+    transport::{Doorbell, LinkInfo},
     wire::{FRAMING_ALLOWANCE, Frame, FrameKind, Violation},
 };
 
@@ -37,6 +37,8 @@ pub(crate) struct Terms {
     pub(crate) max_message_size: u32,
     pub(crate) max_concurrent_calls: u32,
     pub(crate) peer_timeout: Duration,
+    /// The timeout of the calls that state none.
+    pub(crate) call_timeout: Duration,
 }
 
 impl Terms {
@@ -45,6 +47,7 @@ impl Terms {
             max_message_size: settings.max_message_size as u32,
             max_concurrent_calls: settings.max_concurrent_calls as u32,
             peer_timeout: settings.peer_timeout,
+            call_timeout: settings.call_timeout,
         }
     }
 }
@@ -117,10 +120,21 @@ impl Session {
         !self.outbound.is_empty() || self.channel.has_housekeeping()
     }
 
-    /// Whether `body` is within the size limit.
+    /// Whether a body of `len` bytes is within the size limit.
     #[inline]
-    pub(crate) fn allows(&self, body: &[u8]) -> bool {
-        body.len() <= self.longest_body
+    pub(crate) fn allows(&self, len: usize) -> bool {
+        len <= self.longest_body
+    }
+
+    /// The longest body of a frame that has a packet to itself.
+    pub(crate) fn piece(&self) -> usize {
+        self.outbound.piece
+    }
+
+    /// Sends a frame in a packet of its own after any small messages, if the link has room.
+    pub(crate) fn send_apart(&mut self, lanes: &mut Lanes, frame: Frame<'_>) -> bool {
+        self.outbound.flush_small(&mut self.channel, lanes)
+            && self.channel.send(lanes, &frame.header(), frame.body, Doorbell::Later)
     }
 
     /// Sends or stages a frame, and returns whether it is on its way.
@@ -139,16 +153,16 @@ impl Session {
     }
 
     /// Leaves a large request or reply for the coming flushes.
-    pub(crate) fn send_large(&mut self, call: u32, body: Vec<u8>) {
-        self.outbound.queue_large(call, body);
+    pub(crate) fn send_large(&mut self, call: u32, body: Body, pool: &Arc<Pool>) {
+        self.outbound.queue_large(call, body, pool);
     }
 
     /// Takes a frame of a large message, and returns the body once it is whole.
     pub(crate) fn assemble(
         &mut self,
         frame: Frame<'_>,
-        pool: &Pool,
-    ) -> Result<Option<Vec<u8>>, Violation> {
+        pool: &Arc<Pool>,
+    ) -> Result<Option<Body>, Violation> {
         match frame.kind {
             FrameKind::Begin => self.assembly.begin(frame, self.longest_body, pool).map(|()| None),
             FrameKind::Piece => self.assembly.add(frame),
@@ -160,12 +174,14 @@ impl Session {
         self.outbound.cancel(&mut self.channel, lanes, call);
     }
 
-    /// Commits what the link will take, and returns whether it would take more. The lanes need a
-    /// flush afterwards.
-    pub(crate) fn flush(&mut self, lanes: &mut Lanes, pool: &Pool) -> bool {
-        self.channel.replay(lanes);
-        let more = self.outbound.flush(&mut self.channel, lanes, pool);
-        self.channel.settle_ack(lanes);
+    /// Commits what the link will take, with up to `pieces` of large messages, and returns whether
+    /// it would take more. The lanes need a flush afterwards.
+    pub(crate) fn flush(&mut self, lanes: &mut Lanes, pieces: usize) -> bool {
+        let (outbound, channel) = (&mut self.outbound, &mut self.channel);
+        channel.replay(lanes);
+        let more = outbound.flush_small(channel, lanes)
+            && (0..pieces).all(|_| outbound.send_piece(channel, lanes));
+        channel.settle_ack(lanes);
         more
     }
 

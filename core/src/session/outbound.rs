@@ -1,16 +1,23 @@
 //! Packs a session's messages into packets: small ones together, large ones in pieces.
 
-use std::{collections::VecDeque, hint};
+use std::{collections::VecDeque, hint, mem, sync::Arc};
 
-use super::channel::{Channel, Lanes};
+use arrayvec::ArrayVec;
+
+use super::{
+    assembly::announce,
+    channel::{Channel, Lanes},
+};
 use crate::{
+    Blob, Body,
+    body::{Data, Pooled},
     buffer::Pool,
     transport::{Doorbell, LinkInfo, MIN_PACKET},
     wire::{Frame, FrameKind, HEADER},
 };
 
-/// How much of a large message one flush sends, which bounds how long it holds the engine.
-const PIECES_PER_FLUSH: usize = 8;
+/// A longer head is worth an allocation to share with the lane, instead of being copied.
+const LONGEST_COPIED_HEAD: usize = 64 * 1024;
 
 struct Staged {
     len: u16,
@@ -35,13 +42,16 @@ pub(super) struct Outbound {
     /// Bytes in `refused` and `large`.
     backlog: usize,
     burst: usize,
-    piece: usize,
+    pub(super) piece: usize,
 }
 
 struct Large {
     call: u32,
-    body: Vec<u8>,
-    /// Bytes sent, once the message has been announced.
+    /// The part that is being sent: at first the head.
+    part: Data,
+    /// The blobs that follow it.
+    rest: VecDeque<Blob>,
+    /// The bytes of `part` that are sent, once the message has been announced.
     sent: Option<usize>,
     /// A cancellation that must not overtake its request.
     cancel_after: bool,
@@ -127,9 +137,14 @@ impl Outbound {
         sent
     }
 
-    pub(super) fn queue_large(&mut self, call: u32, body: Vec<u8>) {
-        self.backlog += body.len();
-        self.large.push_back(Large { call, body, sent: None, cancel_after: false });
+    pub(super) fn queue_large(&mut self, call: u32, body: Body, pool: &Arc<Pool>) {
+        self.backlog += body.size();
+        let mut part = Data::Pooled(Pooled::new(body.head, pool));
+        if part.len() > LONGEST_COPIED_HEAD {
+            part = Data::Shared(part.into_bytes());
+        }
+        let rest = body.blobs.into();
+        self.large.push_back(Large { call, part, rest, sent: None, cancel_after: false });
     }
 
     pub(super) fn cancel(&mut self, channel: &mut Channel, lanes: &mut Lanes, call: u32) {
@@ -139,8 +154,9 @@ impl Outbound {
         }
     }
 
-    /// Sends what the link will take, and returns whether it would take more.
-    pub(super) fn flush(&mut self, channel: &mut Channel, lanes: &mut Lanes, pool: &Pool) -> bool {
+    /// Sends the small messages, and returns whether the link took them all.
+    #[inline]
+    pub(super) fn flush_small(&mut self, channel: &mut Channel, lanes: &mut Lanes) -> bool {
         while let Some(packet) = self.refused.front() {
             if !channel.send(lanes, &[], packet, Doorbell::Later) {
                 return false;
@@ -149,37 +165,43 @@ impl Outbound {
             self.refused.pop_front();
         }
         self.send_staged(channel, lanes, Doorbell::Later)
-            && (0..PIECES_PER_FLUSH).all(|_| self.send_piece(channel, lanes, pool))
     }
 
     /// Returns whether there may be more to send at once.
-    fn send_piece(&mut self, channel: &mut Channel, lanes: &mut Lanes, pool: &Pool) -> bool {
-        const BEGIN: usize = HEADER + size_of::<u32>();
+    pub(super) fn send_piece(&mut self, channel: &mut Channel, lanes: &mut Lanes) -> bool {
         let Some(large) = self.large.front_mut() else { return false };
-        let (call, total) = (large.call, (large.body.len() as u32).to_le_bytes());
-        // The announcement shares a packet with the first piece.
-        let announce = if large.sent.is_none() { BEGIN } else { 0 };
-        let start = large.sent.unwrap_or(0);
-        let end = large.body.len().min(start + self.piece - announce);
-        let piece = Frame { kind: FrameKind::Piece, call, body: &large.body[start..end] };
-
-        let mut head = [0; BEGIN + HEADER];
-        head[..HEADER]
-            .copy_from_slice(&Frame { kind: FrameKind::Begin, call, body: &total }.header());
-        head[HEADER..BEGIN].copy_from_slice(&total);
-        head[BEGIN..].copy_from_slice(&piece.header());
-        if !channel.send(lanes, &head[BEGIN - announce..], piece.body, Doorbell::Later) {
+        let (call, start) = (large.call, large.sent.unwrap_or(0));
+        let mut head = ArrayVec::<u8, 512>::new();
+        if large.sent.is_none() {
+            // The announcement shares a packet with the first piece.
+            let mut parts = ArrayVec::<u8, 512>::new();
+            announce(&large.part, large.rest.make_contiguous(), &mut parts);
+            head.extend(Frame { kind: FrameKind::Begin, call, body: &parts }.header());
+            head.extend(parts);
+        }
+        let end = large.part.len().min(start + self.piece - head.len());
+        let piece = Frame { kind: FrameKind::Piece, call, body: &large.part[start..end] };
+        head.extend(piece.header());
+        let sent = match &large.part {
+            Data::Pooled(_) => channel.send(lanes, &head, piece.body, Doorbell::Later),
+            Data::Shared(bytes) => channel.send_shared(lanes, &head, bytes, start..end),
+        };
+        if !sent {
             return false;
         }
         self.backlog -= end - start;
         large.sent = Some(end);
-
-        if let Some(large) = self.large.pop_front_if(|large| end == large.body.len()) {
-            pool.give(large.body);
-            if large.cancel_after {
-                self.cancel(channel, lanes, call);
-                return self.send_staged(channel, lanes, Doorbell::Later);
-            }
+        if end < large.part.len() {
+            return true;
+        }
+        if let Some(blob) = large.rest.pop_front() {
+            (large.part, large.sent) = (blob.data, Some(0));
+        } else if mem::take(&mut large.cancel_after) {
+            self.large.pop_front();
+            self.cancel(channel, lanes, call);
+            return self.send_staged(channel, lanes, Doorbell::Later);
+        } else {
+            self.large.pop_front();
         }
         true
     }

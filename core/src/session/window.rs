@@ -20,8 +20,12 @@ impl Weight {
     pub(crate) const SMALL: Self = Self(0);
 
     #[inline]
-    pub(crate) fn of(body: &[u8]) -> Self {
-        Self(if body.len() > LONGEST_WHOLE { body.len() as u32 } else { 0 })
+    pub(crate) fn of(len: usize) -> Self {
+        Self(if len > LONGEST_WHOLE { len as u32 } else { 0 })
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        self.0 as usize
     }
 
     #[inline]

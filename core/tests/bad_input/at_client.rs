@@ -41,7 +41,7 @@ fn welcome(rogue: &mut Rogue<'_>, world: &mut World, resumes: bool) {
         (rogue.received, rogue.asked) = (0, Vec::new());
     }
     let welcome = (rogue.terms(), 1_u128, rogue.dice.mostly(rogue.received), rogue.dice.mostly(1));
-    let Some(join) = rogue.greet(world, end, welcome) else { return };
+    let Some(join) = rogue.greet(world, end, (0_u8, welcome, None::<u8>)) else { return };
     let (_, _, resume): (Terms, u32, Option<(u128, u32)>) = postcard::from_bytes(&join).unwrap();
     rogue.sent = resume.map_or(0, |(_, received)| received);
 }
@@ -52,8 +52,8 @@ fn compose(rogue: &mut Rogue<'_>) -> Vec<Vec<u8>> {
         asked => rogue.asked.swap_remove(rogue.dice.below(asked)),
     };
     if rogue.dice.one_in(4) {
-        let body = [rogue.dice.below(8) as u8, 0xff, b'\n'];
-        let len = rogue.dice.pick(&[3, 3, 1, 0]);
+        let body = [rogue.dice.below(12) as u8, 1, 0xff, b'\n'];
+        let len = rogue.dice.pick(&[4, 4, 1, 0]);
         return vec![rogue.frame(FAILURE, call, &body[..len])];
     }
     let body = vec![7; rogue.dice.pick(&LENGTHS)];

@@ -35,10 +35,11 @@ fn join(
         rogue.received = 0;
     }
     let resume = resumed.map(|session| (session, rogue.dice.mostly(rogue.received)));
-    let (join, end) =
-        ((rogue.terms(), rogue.dice.mostly(epoch), resume), world.network.dial(SERVER));
+    let seat = (rogue.terms(), rogue.dice.mostly(epoch), resume);
+    // Its class, and no wish, node, secret or encryption.
+    let (join, end) = ((seat, "default", [0_u8; 4]), world.network.dial(SERVER));
     let welcome = rogue.greet(world, end, join)?;
-    let (_, session, received): (Terms, u128, u32) = postcard::from_bytes(&welcome).unwrap();
+    let (_, _, session, received): (u8, Terms, u128, u32) = postcard::from_bytes(&welcome).unwrap();
     rogue.sent = received;
     Some(session)
 }
@@ -49,14 +50,10 @@ fn compose(rogue: &mut Rogue<'_>) -> Vec<Vec<u8>> {
     if rogue.dice.one_in(4) {
         return vec![rogue.frame(CANCEL, call, &[])];
     }
-    let name = METHODS.get(rogue.dice.below(4)).map_or("unknown", |method| method.name());
-    let mut body = fnv1a(name).to_le_bytes().to_vec();
+    // 0 announces an envelope.
+    let id = METHODS.get(rogue.dice.below(4)).map(|method| method.id().unwrap());
+    let mut body = id.unwrap_or_else(|| rogue.dice.pick(&[0, 9])).to_le_bytes().to_vec();
     let choices = rogue.dice.pick(&[2, 5, LENGTHS.len()]);
     body.resize(rogue.dice.pick(&LENGTHS[..choices]), 7);
     rogue.message(REQUEST, call, &body)
-}
-
-fn fnv1a(name: &str) -> u64 {
-    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    name.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
 }

@@ -28,11 +28,11 @@ const WHOLE: usize = MIN_PACKET - 2 * HEADER;
 pub const LENGTHS: [usize; 10] =
     [8, 40, 300, 2400, WHOLE, WHOLE + 1, 20_000, MAX_MESSAGE + 64, MAX_MESSAGE + 65, 0];
 
-const HELLO: &[u8] = b"verbline\x01\x01";
-const MESSAGE: &[u8] = b"verbline\x01\x03";
+const HELLO: &[u8] = b"verbline\x02\x01";
+const MESSAGE: &[u8] = b"verbline\x02\x03";
 
-/// The size limit, the limit of calls, and the timeout in seconds and nanoseconds.
-pub type Terms = (u32, u32, u64, u32);
+/// The size limit, the limit of calls, and the peer and call timeouts in seconds and nanoseconds.
+pub type Terms = (u32, u32, (u64, u32), (u64, u32));
 
 /// The reasons that nodes gave for ending sessions, which show how deep the inputs got.
 pub type Goodbyes = BTreeSet<String>;
@@ -60,10 +60,11 @@ impl<'a> Rogue<'a> {
 
     pub fn terms(&mut self) -> Terms {
         if !self.dice.one_in(4) {
-            return (MAX_MESSAGE as u32, MAX_CALLS as u32, 1, 0);
+            return (MAX_MESSAGE as u32, MAX_CALLS as u32, (1, 0), (1, 0));
         }
         let [size, calls, nanoseconds] = [(); 3].map(|()| self.dice.pick(&[0, 1, 9000, u32::MAX]));
-        (size, calls, self.dice.pick(&[0, 1, u64::MAX / 2, u64::MAX]), nanoseconds)
+        let timeout = (self.dice.pick(&[0, 1, u64::MAX / 2, u64::MAX]), nanoseconds);
+        (size, calls, timeout, timeout)
     }
 
     /// Sends both packets of a handshake, and returns the node's join or welcome.

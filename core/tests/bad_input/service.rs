@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use verbline_core::{
-    DecodeError, EncodeError, Error, Exchange, Handler, HandlerError, Method, Service, Writer,
+    Blob, DecodeError, EncodeError, Error, Exchange, Handler, HandlerError, Method, Service, Writer,
 };
 
 pub static METHODS: [Method; 3] =
@@ -34,7 +34,13 @@ struct Repeat(Option<usize>);
 type Polled = Poll<Result<(), Box<HandlerError>>>;
 
 impl Handler for Repeat {
-    fn start(&mut self, request: &[u8], _: &mut Context<'_>, reply: &mut Writer<'_>) -> Polled {
+    fn start(
+        &mut self,
+        request: &[u8],
+        _: &mut Vec<Blob>,
+        _: &mut Context<'_>,
+        reply: &mut Writer<'_>,
+    ) -> Polled {
         let Some(copies) = self.0 else { return Poll::Pending };
         let written = (0..copies).try_for_each(|_| reply.write(request));
         Poll::Ready(written.map_err(|overflow| HandlerError::Reply(overflow.into()).into()))
@@ -50,7 +56,7 @@ pub struct Bytes(pub Vec<u8>);
 impl Exchange for Bytes {
     type Output = Result<Vec<u8>, Error>;
 
-    fn encode(&self, request: &mut Writer<'_>) -> Result<(), EncodeError> {
+    fn encode(&mut self, request: &mut Writer<'_>) -> Result<(), EncodeError> {
         Ok(request.write(&self.0)?)
     }
 

@@ -99,7 +99,7 @@ impl World {
         let (network, now) = (Network::default(), Arc::new(Mutex::new(Instant::now())));
         let settings = Settings {
             idle: Idle::SpinThenSleep(Duration::ZERO),
-            key,
+            keys: key.map(Into::into).unwrap_or_default(),
             call_timeout: TIMEOUT,
             connect_timeout: TIMEOUT,
             peer_timeout: TIMEOUT,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use verbline_core::{Engines, Idle, Settings};
+use verbline_core::{ClusterKey, Engines, Idle, Settings};
 use verbline_ib_model::Config;
 
 use crate::{
@@ -66,8 +66,9 @@ impl Scenario {
         use Weather::*;
         let weather = rng.pick(&[Calm, Busy, Mild, Mild, Mild, Harsh, Harsh, Harsh, Harsh, Harsh]);
         let key = rng.one_in(30).then(|| "5a".repeat(32).parse().expect("64 digits"));
+        let keys = key.map(ClusterKey::into).unwrap_or_default();
         let shared =
-            Settings { key, idle: Idle::SpinThenSleep(Duration::ZERO), ..Settings::default() };
+            Settings { keys, idle: Idle::SpinThenSleep(Duration::ZERO), ..Settings::default() };
         let count = rng.pick(&[2, 2, 2, 3, 3, 4]);
         let nodes: Vec<_> = (0..count).map(|_| NodePlan::draw(rng, weather, &shared)).collect();
         let moments = (0..rng.u32(2..6)).map(|_| ALL_BOOTED + millis(rng.u64(1..1200)));

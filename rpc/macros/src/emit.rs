@@ -4,7 +4,7 @@ use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::{Attribute, Ident, ItemTrait, TraitItem, parse_quote, spanned::Spanned};
 
-use crate::model::{Method, Service};
+use crate::model::{Method, Service, without_markers};
 
 pub(crate) fn service(service: &Service<'_>) -> TokenStream {
     let (definition, client, server) = (definition(service), client(service), server(service));
@@ -29,7 +29,54 @@ fn definition(service: &Service<'_>) -> ItemTrait {
         item.default = item.default.map(|body| parse_quote!({ async move #body }));
         TraitItem::Fn(item)
     }));
-    definition
+    without_markers(definition)
+}
+
+/// The types of what a method returns. Each keeps the span of the user's type, so that an error for
+/// one that cannot be sent points there.
+struct Returned {
+    ok: TokenStream,
+    error: Option<TokenStream>,
+    item: Option<TokenStream>,
+}
+
+impl Returned {
+    fn of(Method { output, fallible, downloads, .. }: &Method<'_>) -> Self {
+        let outcome = quote_spanned!(output.span()=> <#output as ::verbline::generated::Outcome>);
+        let part = |name| quote_spanned!(output.span()=> #outcome::#name);
+        let (ok, error) = (part(quote!(Ok)), part(quote!(Err)));
+        let ok = if *fallible { ok } else { quote!(#output) };
+        let item = downloads.then(|| item_of(&ok));
+        Self { ok, error: fallible.then_some(error), item }
+    }
+}
+
+fn item_of(stream: &(impl quote::ToTokens + Spanned)) -> TokenStream {
+    quote_spanned!(stream.span()=> <#stream as ::verbline::generated::Items>::Item)
+}
+
+/// The constant that describes a method to core.
+fn description(method: &Method<'_>) -> TokenStream {
+    let (Method { wire_name, idempotent, output, .. }, rt) = (method, runtime());
+    let kind = match () {
+        () if method.notifies => quote!(Notification),
+        () if method.streams() => quote!(Streaming),
+        () => quote!(Unary),
+    };
+    let values = method.values().map(|(_, ty)| quote!(#rt::value::<#ty>));
+    let upload =
+        method.upload().map(|(_, ty)| item_of(ty)).map(|item| quote!(#rt::stream::<#item>));
+    let arguments = values.chain(upload);
+    let result = match Returned::of(method) {
+        Returned { item: Some(item), error: Some(error), .. } => quote!(stream_or::<#item, #error>),
+        Returned { item: Some(item), .. } => quote!(stream::<#item>),
+        Returned { item: None, .. } => quote!(value::<#output>),
+    };
+    quote! {
+        #rt::Method::new(#wire_name, #rt::MethodKind::#kind, #idempotent, || {
+            #rt::signature(&[#(#arguments),*], #rt::#result)
+        })
+    }
 }
 
 fn client(service: &Service<'_>) -> TokenStream {
@@ -62,33 +109,49 @@ fn client(service: &Service<'_>) -> TokenStream {
 }
 
 fn client_method(method: &Method<'_>) -> TokenStream {
-    let (Method { item, wire_name, arguments, output, .. }, rt) = (method, runtime());
-    let (name, attributes) = (&item.sig.ident, attributes(method, &["cfg", "doc", "allow"]));
+    let (Method { item, arguments, output, .. }, rt) = (method, runtime());
+    let (name, attributes) =
+        (&item.sig.ident, attributes(method, &["cfg", "doc", "allow", "deprecated"]));
     let parameters = arguments.iter().map(|(name, ty)| quote!(#name: #ty));
-    let fields = fields(arguments.iter().map(|(name, _)| name));
-    let (exchange, ok, error) = if method.fallible {
-        let outcome = quote!(<#output as #rt::Outcome>);
-        (quote!(Fallible), quote!(#outcome::Ok), quote!(#rt::CallError<#outcome::Err>))
+    let fields = fields(method.values().map(|(name, _)| name));
+    let Returned { ok, error, item } = Returned::of(method);
+    let exchange = match (&item, &error) {
+        _ if method.notifies => quote!(Notify::<_, #output>),
+        (None, None) => quote!(Plain::<_, #output>),
+        (None, Some(_)) => quote!(Fallible::<_, #output>),
+        (Some(item), None) => quote!(Download::<_, #item>),
+        (Some(item), Some(error)) => quote!(FallibleDownload::<_, (#item, #error)>),
+    };
+    let exchange = quote!(#rt::#exchange(#fields, ::core::marker::PhantomData));
+    let error = error.map_or(quote!(#rt::Error), |error| quote!(#rt::CallError<#error>));
+    let result = quote!(::core::result::Result<#ok, #error>);
+    let (described, description) = (local("VERBLINE_METHOD"), description(method));
+    let (future, body) = if method.streams() {
+        let none = quote!(::core::option::Option::None::<#rt::Streaming<()>>);
+        let upload =
+            method.upload().map_or(none, |(name, _)| quote!(::core::option::Option::Some(#name)));
+        (
+            quote!(#rt::StreamCall<#result>),
+            quote!(#rt::call(&self.0, &#described, #exchange, #upload)),
+        )
     } else {
-        (quote!(Plain), quote!(#output), quote!(#rt::Error))
+        let future = quote!(#rt::Call<'_, impl #rt::Exchange<Output = #result> + use<>>);
+        (future, quote!(self.0.call(&#described, #exchange)))
     };
     // Puts the error for a type that cannot be sent on that type.
-    let types = arguments.iter().map(|(_, ty)| *ty).chain([output]);
+    let values = method.values().map(|(_, ty)| quote!(#ty));
+    let types = values.chain(method.upload().map(|(_, ty)| item_of(ty)));
+    let types = types.chain([item.unwrap_or(quote!(#output))]);
     let bounds = types.map(|ty| quote_spanned!(ty.span()=> #ty: ::verbline::generated::Message));
     quote! {
         #(#attributes)*
         #[inline]
-        pub fn #name(&self, #(#parameters),*) -> #rt::Call<
-            '_,
-            impl #rt::Exchange<Output = ::core::result::Result<#ok, #error>> + use<>,
-        >
+        pub fn #name(&self, #(#parameters),*) -> #future
         where
             #(#bounds,)*
         {
-            self.0.call(
-                const { &#rt::Method::named(#wire_name) },
-                #rt::#exchange::<_, #output>(#fields, ::core::marker::PhantomData),
-            )
+            static #described: #rt::Method = #description;
+            #body
         }
     }
 }
@@ -98,11 +161,13 @@ fn server(service: &Service<'_>) -> TokenStream {
     let server = format_ident!("{ident}Server");
     let doc =
         format!("Answers calls with an implementation of [`{ident}`]. Pass it to `Node::serve`.");
-    let names = service.methods.iter().map(|method| {
-        let (cfg, wire_name) = (attributes(method, &["cfg"]), &method.wire_name);
-        quote!(#(#cfg)* #rt::Method::named(#wire_name))
-    });
-    let arms = service.methods.iter().map(|method| server_arm(ident, method));
+    let with_cfg = |method, tokens| {
+        let cfg = attributes(method, &["cfg"]);
+        quote!(#(#cfg)* #tokens)
+    };
+    let units = service.methods.iter().map(|method| with_cfg(method, quote!(())));
+    let descriptions = service.methods.iter().map(|method| with_cfg(method, description(method)));
+    let arms = service.methods.iter().map(|method| with_cfg(method, server_arm(ident, method)));
     quote! {
         #[doc = #doc]
         #[allow(dead_code)]
@@ -123,7 +188,8 @@ fn server(service: &Service<'_>) -> TokenStream {
 
         impl<Implementation: #ident> #rt::Service for #server<Implementation> {
             fn methods(&self) -> &'static [#rt::Method] {
-                const { &[#(#names),*] }
+                static METHODS: [#rt::Method; <[()]>::len(&[#(#units),*])] = [#(#descriptions),*];
+                &METHODS
             }
 
             #[allow(deprecated)]
@@ -138,24 +204,41 @@ fn server(service: &Service<'_>) -> TokenStream {
 }
 
 fn server_arm(service: &Ident, method: &Method<'_>) -> TokenStream {
-    let (cfg, wire_name, rt) = (attributes(method, &["cfg"]), &method.wire_name, runtime());
-    let name = &method.item.sig.ident;
-    let local = |name: &str| Ident::new(name, Span::mixed_site());
-    let arguments: Vec<_> =
+    let (wire_name, name, rt) = (&method.wire_name, &method.item.sig.ident, runtime());
+    let (implementation, result) = (local("this"), local("result"));
+    let mut arguments: Vec<_> =
         (0..method.arguments.len()).map(|at| local(&format!("a{at}"))).collect();
-    let (fields, implementation, result) = (fields(&arguments), local("this"), local("result"));
-    let to_wire = if method.fallible {
-        quote!(|#result| ::core::result::Result::map(#result, #rt::Field))
-    } else {
-        quote!(#rt::Field)
+    let run = quote!(#service::#name(#implementation, #(#arguments),*));
+    let upload = method.upload.map(|at| arguments.remove(at));
+    let upload = upload.map_or(quote!(_: #rt::Streaming<()>), |name| quote!(#name));
+    let run = match (method.downloads, method.fallible) {
+        _ if !method.streams() => run,
+        (false, _) => quote!(#rt::upload(move |#upload| #run)),
+        (true, true) => quote!(#rt::download(move |#upload| #run)),
+        (true, false) => {
+            let ok = quote!(::core::result::Result::Ok::<_, ()>(#run.await));
+            quote!(#rt::download(move |#upload| async move { #ok }))
+        }
     };
+    let field = match method.fallible && !method.downloads {
+        true => quote!(::core::result::Result::map(#result, #rt::Field)),
+        false => quote!(#rt::Field(#result)),
+    };
+    let to_wire = match method.streams() {
+        true => quote!(|#result| ::core::result::Result::map(#result, |#result| #field)),
+        false => quote!(|#result| ::core::result::Result::Ok(#field)),
+    };
+    let fields = fields(&arguments);
     quote! {
-        #(#cfg)*
         #wire_name => {
             let #implementation = &*self.0;
-            #rt::handler(move |#fields| #service::#name(#implementation, #(#arguments),*), #to_wire)
+            #rt::handler(move |#fields| #run, #to_wire)
         }
     }
+}
+
+fn local(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
 }
 
 /// Nested pairs, as an expression or a pattern. They encode as a tuple does, at any length.

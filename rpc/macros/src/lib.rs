@@ -15,7 +15,14 @@ use syn::{ItemTrait, parse_macro_input};
 /// On the client, a method that returns `Result<T, E>` gives `Result<T, CallError<E>>`, and one
 /// that returns any other `T` gives `Result<T, Error>`.
 ///
-/// A method travels as `Name.method`. `#[service(name = "Other")]` keeps that stable when the trait
+/// One argument may be a `Streaming<T>`, and the result may be one, or a `Result` of one.
+///
+/// | On a method | Meaning |
+/// |---|---|
+/// | `#[notification]` | The caller does not wait for the handler, which returns nothing |
+/// | `#[idempotent]` | Running it twice does no harm, so a balancer may repeat a call that may have run |
+///
+/// A method travels as `Name.method`, with a fingerprint of its types. `#[service(name = "Other")]` keeps that stable when the trait
 /// is renamed, or tells two traits of the same name apart.
 #[proc_macro_attribute]
 pub fn service(arguments: TokenStream, item: TokenStream) -> TokenStream {
@@ -27,7 +34,7 @@ pub fn service(arguments: TokenStream, item: TokenStream) -> TokenStream {
         Ok(service) => emit::service(&service).into(),
         // The trait stays, so that the mistake causes no further errors where it is implemented.
         Err(error) => {
-            let error = error.into_compile_error();
+            let (error, item) = (error.into_compile_error(), model::without_markers(item.clone()));
             quote::quote!(#error #item).into()
         }
     }

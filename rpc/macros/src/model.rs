@@ -2,8 +2,8 @@
 
 use quote::{ToTokens, format_ident};
 use syn::{
-    Error, FnArg, Ident, ItemTrait, LitStr, Pat, ReturnType, TraitItem, TraitItemFn, Type,
-    ext::IdentExt, meta::ParseNestedMeta, parse_quote,
+    Error, FnArg, GenericArgument, Ident, ItemTrait, LitStr, Pat, Path, PathArguments, PathSegment,
+    ReturnType, TraitItem, TraitItemFn, Type, ext::IdentExt, meta::ParseNestedMeta, parse_quote,
 };
 
 #[derive(Default)]
@@ -23,6 +23,26 @@ pub(crate) struct Method<'a> {
     pub(crate) output: Type,
     /// Whether the output is named `Result`.
     pub(crate) fallible: bool,
+    /// Which argument is named `Streaming`.
+    pub(crate) upload: Option<usize>,
+    /// Whether the output, or its `Ok`, is named `Streaming`.
+    pub(crate) downloads: bool,
+    pub(crate) notifies: bool,
+    pub(crate) idempotent: bool,
+}
+
+const NOTIFICATION: &str = "notification";
+const IDEMPOTENT: &str = "idempotent";
+
+/// The trait without the attributes that only this macro knows.
+pub(crate) fn without_markers(mut item: ItemTrait) -> ItemTrait {
+    for member in &mut item.items {
+        if let TraitItem::Fn(method) = member {
+            let is_marker = |path: &Path| path.is_ident(NOTIFICATION) || path.is_ident(IDEMPOTENT);
+            method.attrs.retain(|attribute| !is_marker(attribute.path()));
+        }
+    }
+    item
 }
 
 impl Options {
@@ -104,18 +124,72 @@ impl<'a> Method<'a> {
                 mistakes.add(ty, "use an owned, named type here, such as `String` or `Vec<u8>`");
             }
         }
-        let wire_name = format!("{service}.{}", signature.ident.unraw());
-        Self { item, wire_name, arguments, fallible: is_result(&output), output }
+        let mut uploads =
+            (0..).zip(&arguments).filter(|(_, (_, ty))| named(ty, "Streaming").is_some());
+        let upload = uploads.next().map(|(at, _)| at);
+        uploads.for_each(|(_, (_, ty))| mistakes.add(ty, "a method takes at most one stream"));
+        let result = named(&output, "Result");
+        let downloads =
+            named(result.and_then(first_argument).unwrap_or(&output), "Streaming").is_some();
+
+        let [notifies, idempotent] = [NOTIFICATION, IDEMPOTENT].map(|marker| {
+            let attribute = item.attrs.iter().find(|attribute| attribute.path().is_ident(marker));
+            if let Some(attribute) = attribute.filter(|it| it.meta.require_path_only().is_err()) {
+                mistakes.add(attribute, "this attribute takes no arguments");
+            }
+            attribute.is_some()
+        });
+        if notifies && !matches!(&output, Type::Tuple(tuple) if tuple.elems.is_empty()) {
+            mistakes.add(&output, "a notification returns nothing, since its sender does not wait");
+        }
+        if let Some(at) = upload.filter(|_| notifies) {
+            mistakes.add(arguments[at].1, "a notification cannot take a stream");
+        }
+        let (wire_name, fallible) =
+            (format!("{service}.{}", signature.ident.unraw()), result.is_some());
+        Self {
+            item,
+            wire_name,
+            arguments,
+            output,
+            fallible,
+            upload,
+            downloads,
+            notifies,
+            idempotent,
+        }
+    }
+
+    pub(crate) fn streams(&self) -> bool {
+        self.upload.is_some() || self.downloads
+    }
+
+    /// The argument that is a stream.
+    pub(crate) fn upload(&self) -> Option<&(Ident, &'a Type)> {
+        self.upload.map(|at| &self.arguments[at])
+    }
+
+    /// The other arguments.
+    pub(crate) fn values(&self) -> impl DoubleEndedIterator<Item = &(Ident, &'a Type)> {
+        let arguments = self.arguments.iter().enumerate();
+        arguments.filter(|(at, _)| Some(*at) != self.upload).map(|(_, argument)| argument)
     }
 }
 
-fn is_result(ty: &Type) -> bool {
+/// The last segment of the type's path, if it has this name.
+fn named<'t>(ty: &'t Type, name: &str) -> Option<&'t PathSegment> {
     match ty {
-        Type::Path(path) => path.path.segments.last().is_some_and(|last| last.ident == "Result"),
+        Type::Path(path) => path.path.segments.last().filter(|last| last.ident == name),
         // A type that came through a `macro_rules` fragment.
-        Type::Group(group) => is_result(&group.elem),
-        _ => false,
+        Type::Group(group) => named(&group.elem, name),
+        _ => None,
     }
+}
+
+fn first_argument(segment: &PathSegment) -> Option<&Type> {
+    let PathArguments::AngleBracketed(arguments) = &segment.arguments else { return None };
+    let GenericArgument::Type(ty) = arguments.args.first()? else { return None };
+    Some(ty)
 }
 
 #[cfg(test)]

@@ -1,0 +1,154 @@
+//! An encoded message whose long byte strings travel beside it, uncopied.
+
+use std::{fmt, mem, ops::Deref, sync::Arc};
+
+use bytes::Bytes;
+
+use crate::{buffer::Pool, engine::Mailbox};
+
+/// The arguments or the result of a call, encoded.
+#[derive(Clone, Default)]
+pub struct Body {
+    /// Everything but the blobs.
+    pub head: Vec<u8>,
+    /// The long byte strings that were taken out before encoding.
+    pub blobs: Vec<Blob>,
+}
+
+/// A long byte string that is an argument or the result.
+#[derive(Clone)]
+pub struct Blob {
+    /// Which argument it is, counting from 0.
+    pub(crate) field: u32,
+    pub(crate) data: Data,
+}
+
+pub(crate) enum Data {
+    Pooled(Pooled),
+    Shared(Bytes),
+}
+
+/// A buffer that goes back to its pool.
+pub(crate) struct Pooled {
+    pub(crate) buffer: Vec<u8>,
+    pool: Arc<Pool>,
+}
+
+impl Body {
+    /// The number of bytes.
+    pub fn size(&self) -> usize {
+        self.head.len() + self.blobs.iter().map(|blob| blob.len()).sum::<usize>()
+    }
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(head: Vec<u8>) -> Self {
+        Self { head, blobs: Vec::new() }
+    }
+}
+
+impl fmt::Debug for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Body of {} bytes", self.size())
+    }
+}
+
+impl Blob {
+    /// A shorter string is copied, which costs less than handing it over.
+    pub const SHORTEST: usize = 16 * 1024;
+    /// The blobs of one message.
+    pub const MOST: usize = 16;
+
+    /// Which argument it is, counting from 0. A result is field 0.
+    pub fn field(&self) -> u32 {
+        self.field
+    }
+
+    /// The bytes, never copied.
+    pub fn into_bytes(self) -> Bytes {
+        self.data.into_bytes()
+    }
+
+    /// The bytes, copied only if they lie in a region or are shared.
+    pub fn into_vec(self) -> Vec<u8> {
+        match self.data {
+            Data::Pooled(mut pooled) => mem::take(&mut pooled.buffer),
+            Data::Shared(bytes) => {
+                let mut copy = Vec::with_capacity(bytes.len());
+                crate::buffer::append(&mut copy, &bytes);
+                copy
+            }
+        }
+    }
+}
+
+impl Deref for Blob {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+impl Data {
+    pub(crate) fn into_bytes(self) -> Bytes {
+        match self {
+            Self::Pooled(pooled) => Bytes::from_owner(pooled),
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Clone for Data {
+    fn clone(&self) -> Self {
+        Self::Shared(match self {
+            Self::Pooled(pooled) => Bytes::copy_from_slice(&pooled.buffer),
+            Self::Shared(bytes) => bytes.clone(),
+        })
+    }
+}
+
+impl Deref for Data {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Pooled(pooled) => &pooled.buffer,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Pooled {
+    pub(crate) fn new(buffer: Vec<u8>, pool: &Arc<Pool>) -> Self {
+        Self { buffer, pool: pool.clone() }
+    }
+}
+
+impl AsRef<[u8]> for Pooled {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        self.pool.give(mem::take(&mut self.buffer));
+    }
+}
+
+/// A user's bytes, which the engine lets go of under its lock. Freeing them can be slow or run the
+/// user's code, so the driver does that.
+pub(crate) struct FreedByDriver(pub(crate) Bytes, pub(crate) Arc<Mailbox>);
+
+impl AsRef<[u8]> for FreedByDriver {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for FreedByDriver {
+    fn drop(&mut self) {
+        self.1.discard(mem::take(&mut self.0));
+    }
+}
