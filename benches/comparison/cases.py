@@ -2,12 +2,14 @@
 
 from .counters import Allocations, SystemCalls, VerbsInstructions
 from .model import Case, Check, Venue
-from .ours import Idle, Rpc
-from .peers import Iceoryx, Tarpc
+from .ours import Classes, Idle, Orders, Rpc
+from .peers import Iceoryx, Socket, Tarpc, TarpcOrders, TcpRoundTrip, TcpStream, Tonic
 from .perftest import RawVerbs, Ucx
 
 PIPELINED = 128
 MIB = 1 << 20
+SMALL = 32
+BULK_IN_FLIGHT = 4
 RUNTIMES = ("pinned", "tokio")
 # Heartbeats and timers go on while calls do, so a count per call is never quite zero.
 NONE_PER_CALL = 0.001
@@ -41,6 +43,84 @@ SHARED_MEMORY = [
         rate(1, when_far=2),
     ),
     Case("shm/pipelined/tokio/tarpc", Rpc("tokio", PIPELINED), Tarpc(PIPELINED), rate(20)),
+    *(
+        Case(
+            f"shm/bulk/{in_flight}/tarpc",
+            Rpc("tokio", in_flight, MIB, reply_size=SMALL),
+            Tarpc(in_flight, MIB, SMALL, Socket.UNIX),
+            rate(3),
+        )
+        for in_flight in (1, BULK_IN_FLIGHT)
+    ),
+]
+
+TCP = [
+    *(
+        Case(f"tcp/round-trip/{runtime}/{name}", Rpc(runtime, transport="tcp"), peer, checks)
+        for runtime, name, peer, checks in (
+            ("pinned", "socket", TcpRoundTrip(), round_trip(1.1)),
+            ("tokio", "socket", TcpRoundTrip(), round_trip(1.1)),
+            ("tokio", "tarpc", Tarpc(1, socket=Socket.TCP), round_trip(0.25)),
+            ("tokio", "tonic", Tonic(), round_trip(0.25)),
+        )
+    ),
+    *(
+        Case(
+            f"tcp/pipelined/{name}/tarpc",
+            Rpc("tokio", PIPELINED, transport="tcp", encrypt=encrypt),
+            Tarpc(PIPELINED, socket=Socket.TCP),
+            rate(at_least),
+        )
+        for name, encrypt, at_least in (("clear", False, 10), ("encrypted", True, 5))
+    ),
+    # A stream waits for no reply, so only calls that overlap are held to it.
+    *(
+        Case(
+            f"tcp/bulk/{in_flight}/socket",
+            Rpc("tokio", in_flight, MIB, transport="tcp", reply_size=SMALL),
+            TcpStream(MIB),
+            rate(at_least),
+        )
+        for in_flight, at_least in ((1, None), (BULK_IN_FLIGHT, 0.9))
+    ),
+]
+
+ORDER_SIZES = (100, 4 << 10, 64 << 10)
+ORDERS_IN_FLIGHT = 32
+
+ORDERS = [
+    *(
+        Case(
+            f"orders/{transport}/{size}/{in_flight}/tarpc",
+            Orders(in_flight, size, 2, transport),
+            TarpcOrders(in_flight, size, 2, socket),
+            rate(at_least),
+        )
+        for transport, socket, at_least in (("tcp", Socket.TCP, 2), ("shm", None, 5))
+        for size in ORDER_SIZES
+        for in_flight in (1, ORDERS_IN_FLIGHT)
+    ),
+    *(
+        Case(
+            f"workers/{transport}/{size}",
+            Orders(ORDERS_IN_FLIGHT, size, 2, transport),
+            Orders(ORDERS_IN_FLIGHT, size, 1, transport),
+            rate(1),
+        )
+        for transport in ("tcp", "shm")
+        for size in ORDER_SIZES
+    ),
+]
+
+CLASSES = [
+    Case(
+        f"classes/{transport}/{runtime}",
+        Classes(runtime, transport),
+        Classes(runtime, transport, allowance=True),
+        (Check("p99_ns", at_most=1), Check("bulk_bytes_per_s")),
+    )
+    for transport in ("shm", "tcp")
+    for runtime in RUNTIMES
 ]
 
 # The peers busy-poll. An emulated round trip outlasts the default spin, so verbline does too, and
@@ -104,7 +184,16 @@ UNTUNED = [
         round_trip() if in_flight == 1 else rate(),
     )
     for size in (0, 1000, 8200, MIB)
-    for in_flight in (1, 4 if size == MIB else PIPELINED)
+    for in_flight in (1, BULK_IN_FLIGHT if size == MIB else PIPELINED)
 ]
 
-CASES = [*SHARED_MEMORY, *STEADY_STATE, INSTRUCTIONS, *UNTUNED, *SOFT_ROCE]
+CASES = [
+    *SHARED_MEMORY,
+    *TCP,
+    *ORDERS,
+    *CLASSES,
+    *STEADY_STATE,
+    INSTRUCTIONS,
+    *UNTUNED,
+    *SOFT_ROCE,
+]

@@ -10,10 +10,14 @@ from tempfile import TemporaryDirectory
 from .install import rust_peer
 from .model import Figures, Stage, Tool
 from .ours import figures_in
-from .processes import Command, fresh_port, has_announced, output_of, output_of_client
-
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-"""Otherwise glibc returns large buffers after each call, and page faults take most of the time."""
+from .processes import (
+    KEEP_FREED_MEMORY,
+    Command,
+    fresh_port,
+    has_announced,
+    output_of,
+    output_of_client,
+)
 
 
 class Socket(Enum):

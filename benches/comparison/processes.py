@@ -17,6 +17,8 @@ Server = subprocess.Popen[bytes]
 
 PATIENCE_SECONDS = 60
 GUEST_SERVER, GUEST_CLIENT = "10.77.0.1", "10.77.0.2"
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+"""Otherwise glibc returns large buffers after each call, and page faults take most of the time."""
 
 _ports = itertools.count(13400)
 

@@ -3,14 +3,18 @@
 use std::{fmt, net::IpAddr, path::PathBuf, pin::Pin};
 
 use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
+use clap::{
+    Args, ValueEnum,
+    builder::{ArgPredicate, RangedU64ValueParser},
+};
 use serde::Serialize;
 use verbline::{Builder, ClusterKey, Idle, Node};
 
-use crate::{cores, payload};
+use crate::{cores, payload, service::urgent_class};
 
 /// Room for the arguments that travel beside the largest payload.
 const ENVELOPE: usize = 64;
+const MOST_WORKERS: u64 = 1024;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -34,14 +38,25 @@ impl fmt::Display for Runtime {
 pub struct Options {
     /// What drives the engine.
     #[arg(long, value_enum, default_value_t)]
+    #[arg(default_value_if("workers", ArgPredicate::IsPresent, "tokio"))]
     pub runtime: Runtime,
+    /// Run on multi-threaded tokio with this many workers, which may use any core.
+    #[arg(long, value_name = "N", conflicts_with_all = ["runtime", "cores"])]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_WORKERS))]
+    pub workers: Option<usize>,
     /// Poll for ever, instead of sleeping when idle.
     #[arg(long)]
     pub busy_poll: bool,
     /// The cluster key, from `verbline keygen`.
     #[arg(long, value_name = "FILE")]
     pub key_file: Option<PathBuf>,
-    /// A local address for RDMA connections to start from. May be repeated.
+    /// Encrypt TCP even on loopback, and rule out RDMA.
+    #[arg(long)]
+    pub encrypt: bool,
+    /// Declare the urgent traffic class, which the server of `bench classes` needs.
+    #[arg(long)]
+    pub classes: bool,
+    /// A local address for connections to start from. May be repeated.
     #[arg(long, value_name = "IP")]
     pub source: Vec<IpAddr>,
 }
@@ -65,7 +80,7 @@ impl Options {
         self.tokio_runtime(cores)?.block_on(async {
             let node = builder.start().await?;
             // After the start, so that the control thread stays free to move under either runtime.
-            if self.runtime == Runtime::Tokio {
+            if self.runtime == Runtime::Tokio && self.workers.is_none() {
                 cores::pin_thread(cores)?;
             }
             let outcome = work(Host { node: node.clone(), runtime: self.runtime }).await;
@@ -82,20 +97,31 @@ impl Options {
         if self.busy_poll {
             builder = builder.idle(Idle::BusyPoll);
         }
+        if self.encrypt {
+            builder = builder.require_encryption(true);
+        }
+        if self.classes {
+            builder = builder.class(urgent_class());
+        }
         builder = builder.max_message_size(payload::LARGEST + ENVELOPE);
         Ok(match self.runtime {
             Runtime::Pinned => builder.cores(cores.iter().copied()),
+            Runtime::Tokio if self.workers.is_some() => builder,
             Runtime::Tokio => builder.engines(cores.len()),
         })
     }
 
     fn tokio_runtime(&self, cores: &[usize]) -> Result<tokio::runtime::Runtime> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
+        let mut workers = self.workers;
         if self.runtime == Runtime::Tokio && cores.len() > 1 {
             // The workers inherit this.
             cores::pin_thread(cores)?;
+            workers = Some(cores.len());
+        }
+        if let Some(workers) = workers {
             builder = tokio::runtime::Builder::new_multi_thread();
-            builder.worker_threads(cores.len());
+            builder.worker_threads(workers);
         }
         builder.enable_all().build().context("cannot start a tokio runtime")
     }

@@ -4,6 +4,7 @@
 mod bench;
 mod cores;
 mod host;
+mod orders;
 mod payload;
 mod serve;
 mod service;
@@ -14,13 +15,13 @@ use std::{io, path::PathBuf, process::ExitCode};
 use clap::Parser;
 use verbline::ClusterKey;
 
-/// Typed RPC over RDMA verbs and shared memory.
+/// Typed RPC over RDMA verbs, shared memory and TCP.
 #[derive(Parser)]
 #[command(name = "verbline", version)]
 enum Command {
     /// Measure verbline. With no test named, a tour of a few seconds on shared memory.
     Bench(bench::Options),
-    /// Answer benchmark calls until SIGINT or SIGTERM.
+    /// Answer benchmark calls until SIGINT or SIGTERM, and then drain.
     Serve(serve::Options),
     /// Write a new cluster key to a file that only you can read.
     Keygen {

@@ -1,6 +1,6 @@
-//! The bytes that benchmark calls carry, in types that allocate nothing per call.
+//! The bytes that benchmark calls carry.
 
-use std::{cell::Cell, fmt, marker::PhantomData, mem, sync::OnceLock};
+use std::{fmt, marker::PhantomData, sync::OnceLock};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -59,59 +59,48 @@ impl Small {
     }
 }
 
-/// A payload of any size. It is sent from a fixed pattern, and received into a buffer of the
-/// receiver's own, as a `Vec<u8>` argument would be.
-pub enum Bulk {
-    Pattern(&'static [u8]),
-    Received(Vec<u8>),
+/// A payload of any size: a stretch of a fixed pattern, which both ends compute. The pattern has no
+/// short period, so that a misplaced fragment shows.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Stretch {
+    /// In cache lines. It differs from call to call, which ties a reply to its request.
+    start: u8,
+    pub len: usize,
 }
 
-thread_local! {
-    /// One is enough: each payload is dropped before its thread decodes the next.
-    static SPARE_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-}
+impl Stretch {
+    const LINE: usize = 64;
+    /// The bytes at each end that are compared even when the others are not.
+    const END: usize = 8;
 
-impl Bulk {
-    /// `len` is at most [`LARGEST`].
-    pub fn pattern(len: usize) -> Self {
-        Self::Pattern(pattern(len))
+    pub fn new(stamp: u64, len: usize) -> Self {
+        Self { start: stamp.to_be_bytes()[0], len }
     }
 
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Pattern(bytes) => bytes,
-            Self::Received(bytes) => bytes,
+    /// `len` must be at most [`LARGEST`].
+    pub fn bytes(self) -> &'static [u8] {
+        const POWERS: usize = LARGEST.ilog2() as usize + 1;
+        static BY_POWER: [OnceLock<Vec<u8>>; POWERS] = [const { OnceLock::new() }; POWERS];
+        let rounded = self.len.next_power_of_two();
+        let pattern = BY_POWER[rounded.ilog2() as usize].get_or_init(|| {
+            let words = (rounded + usize::from(u8::MAX) * Self::LINE).div_ceil(8) as u64;
+            (1..=words).flat_map(|index| scramble(index).to_le_bytes()).collect()
+        });
+        &pattern[usize::from(self.start) * Self::LINE..][..self.len]
+    }
+
+    /// Whether `received` is this stretch, judged by its length and its ends or by every byte.
+    pub fn matches(self, received: &[u8], every_byte: bool) -> bool {
+        if received.len() != self.len || self.len > LARGEST {
+            return false;
         }
-    }
-
-    /// Whether this is the pattern of `len` bytes, judged by its length alone or by every byte.
-    pub fn matches(&self, len: usize, every_byte: bool) -> bool {
-        let bytes = self.bytes();
-        bytes.len() == len && len <= LARGEST && (!every_byte || bytes == pattern(len))
-    }
-}
-
-impl Drop for Bulk {
-    fn drop(&mut self) {
-        if let Self::Received(buffer) = self {
-            _ = SPARE_BUFFER.try_with(|spare| spare.set(mem::take(buffer)));
+        let sent = self.bytes();
+        if every_byte || self.len < Self::END {
+            return received == sent;
         }
+        received.starts_with(&sent[..Self::END])
+            && received.ends_with(&sent[self.len - Self::END..])
     }
-}
-
-/// Bytes with no short period, so that a misplaced fragment shows. Both ends compute the same.
-fn pattern(len: usize) -> &'static [u8] {
-    const POWERS: usize = LARGEST.ilog2() as usize + 1;
-    static BY_POWER: [OnceLock<Vec<u8>>; POWERS] = [const { OnceLock::new() }; POWERS];
-    let rounded = len.next_power_of_two();
-    let bytes = BY_POWER[rounded.ilog2() as usize].get_or_init(|| {
-        let mut bytes = vec![0; rounded.next_multiple_of(8)];
-        for (word, index) in bytes.as_chunks_mut().0.iter_mut().zip(1..) {
-            *word = scramble(index).to_le_bytes();
-        }
-        bytes
-    });
-    &bytes[..len]
 }
 
 /// Maps each number to a different one, so that neighbours differ in nearly every byte.
@@ -138,14 +127,6 @@ impl FromBytes for Small {
         let mut small = Self { bytes: [0; Self::CAPACITY], len: bytes.len() };
         small.bytes.get_mut(..bytes.len())?.copy_from_slice(bytes);
         Some(small)
-    }
-}
-
-impl FromBytes for Bulk {
-    fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let mut buffer = SPARE_BUFFER.take();
-        bytes.clone_into(&mut buffer);
-        Some(Self::Received(buffer))
     }
 }
 
@@ -184,7 +165,6 @@ macro_rules! serde_as_bytes {
 
 serde_as_bytes!(Fixed);
 serde_as_bytes!(Small);
-serde_as_bytes!(Bulk);
 
 #[cfg(test)]
 mod tests {
@@ -193,13 +173,20 @@ mod tests {
     #[test]
     fn a_flipped_bit_or_a_misplaced_fragment_is_noticed() {
         let intact_after = |damage: fn(&mut [u8])| {
-            let mut bytes = pattern(70_001).to_vec();
+            let stretch = Stretch::new(u64::MAX, 70_001);
+            let mut bytes = stretch.bytes().to_vec();
             damage(&mut bytes);
-            Bulk::Received(bytes).matches(70_001, true)
+            stretch.matches(&bytes, true)
         };
         assert!(intact_after(|_| {}));
         assert!(!intact_after(|bytes| bytes[70_000] ^= 1));
         assert!(!intact_after(|bytes| bytes.copy_within(..4096, 65_536)));
+    }
+
+    #[test]
+    fn the_payload_of_another_call_is_noticed_without_reading_all_of_it() {
+        let [one, another] = [1, 2].map(|number| Stretch::new(scramble(number), 1 << 16));
+        assert!(one.matches(one.bytes(), false) && !one.matches(another.bytes(), false));
     }
 
     #[test]

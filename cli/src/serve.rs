@@ -1,6 +1,9 @@
 //! `verbline serve`.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -12,6 +15,7 @@ use crate::{
     cores::Placement,
     host,
     service::{BenchmarkServer, Responder},
+    units::parse_seconds,
 };
 
 /// Starts the line that says the server is ready. The bound addresses follow it.
@@ -19,7 +23,7 @@ pub const READY: &str = "listening on ";
 
 #[derive(Args)]
 pub struct Options {
-    /// Where to accept clients: host:port, shm://name or rdma://host:port. May be repeated.
+    /// Where to accept clients: host:port, shm://name, rdma://host:port or tcp://host:port. May be repeated.
     #[arg(long, value_name = "ADDR", required = true, num_args = 1..)]
     listen: Vec<String>,
     /// Let anybody who can reach this host call it without a key.
@@ -28,6 +32,9 @@ pub struct Options {
     /// The cores to run on, one engine each [default: the one that `bench` gives its server].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     cores: Vec<usize>,
+    /// How long running calls may take to finish after a signal. A second signal cuts them off.
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = parse_seconds)]
+    drain: Duration,
     #[command(flatten)]
     host: host::Options,
     /// Die with the parent process, and without a key file read the key from standard input.
@@ -56,9 +63,16 @@ pub fn run(mut options: Options) -> Result<()> {
         }
         writeln!(io::stdout(), "{READY}{}", host.node.addresses().join(", "))
             .context("cannot announce the addresses")?;
+        let mut signalled = async || {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+        };
+        signalled().await;
         tokio::select! {
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
+            drained = host.node.drain(options.drain) => Ok(drained?),
+            () = signalled() => Ok(()),
         }
     })
 }

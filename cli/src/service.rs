@@ -4,17 +4,38 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
+use verbline::{Bytes, Class};
 
-use crate::payload::{Bulk, Fixed, LARGEST, Small};
+use crate::{
+    orders::Batch,
+    payload::{Fixed, LARGEST, Small, Stretch},
+};
 
-/// What the server is to do with a [`Bulk`] request.
+/// The traffic class of the small calls in `bench classes`.
+pub const URGENT: &str = "urgent";
+
+pub fn urgent_class() -> Class {
+    Class::new(URGENT).priority(1)
+}
+
+/// What an exchange carries each way.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Order {
-    /// Comes back with the reply, which ties the two together.
-    pub stamp: [u8; 8],
-    pub request_size: usize,
-    pub reply_size: usize,
+pub struct Terms {
+    pub request: Stretch,
+    pub reply: Stretch,
     pub check_every_byte: bool,
+}
+
+impl Terms {
+    fn reply_to(self, request: &[u8]) -> Result<&'static [u8], String> {
+        if self.reply.len > LARGEST {
+            return Err(format!("a reply has at most {LARGEST} bytes"));
+        }
+        if !self.request.matches(request, self.check_every_byte) {
+            return Err("the server received other bytes than were sent".into());
+        }
+        Ok(self.reply.bytes())
+    }
 }
 
 #[verbline::service]
@@ -25,8 +46,14 @@ pub trait Benchmark {
     /// Returns its argument.
     async fn echo(&self, payload: Small) -> Small;
 
-    /// Checks a request of any size, and returns the stamp with a reply of any size.
-    async fn exchange(&self, order: Order, request: Bulk) -> Result<([u8; 8], Bulk), String>;
+    /// Returns its argument.
+    async fn echo_orders(&self, batch: Batch) -> Batch;
+
+    /// Checks a request of any size, and returns a reply of any size.
+    async fn exchange(&self, terms: Terms, request: Bytes) -> Result<Bytes, String>;
+
+    /// The same with vectors, which each end has to fill.
+    async fn exchange_vec(&self, terms: Terms, request: Vec<u8>) -> Result<Vec<u8>, String>;
 
     /// The processor time that the server has used.
     async fn cpu_time(&self) -> Duration;
@@ -45,14 +72,16 @@ impl Benchmark for Responder {
         payload
     }
 
-    async fn exchange(&self, order: Order, request: Bulk) -> Result<([u8; 8], Bulk), String> {
-        if order.reply_size > LARGEST {
-            return Err(format!("a reply has at most {LARGEST} bytes"));
-        }
-        if !request.matches(order.request_size, order.check_every_byte) {
-            return Err("the server received other bytes than were sent".into());
-        }
-        Ok((order.stamp, Bulk::pattern(order.reply_size)))
+    async fn echo_orders(&self, batch: Batch) -> Batch {
+        batch
+    }
+
+    async fn exchange(&self, terms: Terms, request: Bytes) -> Result<Bytes, String> {
+        terms.reply_to(&request).map(Bytes::from_static)
+    }
+
+    async fn exchange_vec(&self, terms: Terms, request: Vec<u8>) -> Result<Vec<u8>, String> {
+        terms.reply_to(&request).map(Vec::from)
     }
 
     async fn cpu_time(&self) -> Duration {

@@ -14,6 +14,8 @@ pub enum Transport {
     Shm,
     /// InfiniBand or RoCE.
     Rdma,
+    /// TCP, on loopback unless an address is given.
+    Tcp,
 }
 
 impl fmt::Display for Transport {
@@ -26,6 +28,15 @@ impl Transport {
     /// The one that really carries `connection`.
     pub fn of(connection: &Connection) -> Result<Self> {
         Self::from_str(connection.transport(), false).map_err(anyhow::Error::msg)
+    }
+
+    /// The bytes of its largest packet, in round figures.
+    pub fn fragment(self) -> usize {
+        match self {
+            Self::Shm => 32 << 10,
+            Self::Rdma => 8 << 10,
+            Self::Tcp => 64 << 10,
+        }
     }
 }
 
@@ -41,7 +52,7 @@ pub fn restrict(address: &str, transport: Option<Transport>) -> Result<String> {
     }
     // After shm:// a host name would be taken literally, and miss a server on its IP address.
     let mut sockets = address.trim().to_socket_addrs().with_context(|| {
-        format!("cannot resolve {address}; an address is host:port, shm://name or rdma://host:port")
+        format!("cannot resolve {address}; an address is host:port or shm://name")
     })?;
     let socket = sockets.next().with_context(|| format!("{address} has no IP address"))?;
     Ok(format!("{transport}://{socket}"))
@@ -54,6 +65,9 @@ pub fn private(transport: Option<Transport>) -> Result<String> {
         "--transport rdma needs an address: pass --listen IP:PORT with an IP address of a local \
          RDMA adapter, or --connect IP:PORT of a running `verbline serve`"
     );
+    if transport == Some(Transport::Tcp) {
+        return Ok("tcp://127.0.0.1:0".into());
+    }
     Ok(format!("shm://verbline-bench-{}-{:x}", process::id(), fastrand::u32(..)))
 }
 

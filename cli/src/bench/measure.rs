@@ -118,6 +118,16 @@ pub async fn measure(
     Ok(timed.with_errors_of(untimed(Length::Count(in_flight as u64)).await?))
 }
 
+/// Times every operation, with no warm-up and no thorough check.
+pub async fn time_each(
+    session: &Session,
+    operation: &impl Operation,
+    in_flight: usize,
+    length: Length,
+) -> Result<Tally> {
+    Phase::new(length, 1, session.progress.clone()).run(session, operation, in_flight).await
+}
+
 /// What the tasks of one phase share.
 struct Phase {
     length: Length,
@@ -144,14 +154,16 @@ impl Phase {
     }
 
     async fn run(
-        self,
+        mut self,
         session: &Session,
         operation: &impl Operation,
         tasks: usize,
     ) -> Result<Tally> {
+        let operations = vec![operation.clone(); tasks];
+        self.began = CLOCK.now();
         let phase = Arc::new(Mutex::new(self));
-        let start = |_| session.host.spawn(repeat(operation.clone(), phase.clone()));
-        for task in Vec::from_iter((0..tasks).map(start)) {
+        let start = |operation| session.host.spawn(repeat(operation, phase.clone()));
+        for task in Vec::from_iter(operations.into_iter().map(start)) {
             task.await?;
         }
         Ok(mem::replace(&mut lock(&phase).tally, Tally::new()))
@@ -206,7 +218,6 @@ async fn repeat(operation: impl Operation, phase: Arc<Mutex<Phase>>) {
     }
 }
 
-/// Never contended: the tasks share one thread.
 fn lock(phase: &Mutex<Phase>) -> MutexGuard<'_, Phase> {
     phase.lock().expect("no task panics while it holds the phase")
 }

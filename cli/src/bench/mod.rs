@@ -1,7 +1,10 @@
 //! `verbline bench`. A test is a subcommand that opens a session and measures an operation in it.
 
 mod address;
+mod calls;
+mod classes;
 mod idle;
+mod load;
 mod measure;
 mod progress;
 mod report;
@@ -26,6 +29,8 @@ pub struct Options {
 enum Test {
     /// The latency and rate of typed calls.
     Rpc(rpc::Options),
+    /// Small calls in an urgent traffic class, alone and beside a bulk transfer.
+    Classes(classes::Options),
     /// The share of a core that each end of a silent connection uses.
     Idle(idle::Options),
 }
@@ -33,6 +38,7 @@ enum Test {
 pub fn run(options: Options) -> Result<()> {
     match options.test {
         Some(Test::Rpc(test)) => report::print(&test.run()?, options.json),
+        Some(Test::Classes(test)) => report::print(&test.run()?, options.json),
         Some(Test::Idle(test)) => report::print(&test.run()?, options.json),
         None => report::print(&tour::run()?, options.json),
     }

@@ -31,8 +31,10 @@ pub fn table<'a, const N: usize>(
     const SETTING: [&str; 3] = ["test", "transport", "runtime"];
     let mut table = Table::new();
     table.load_style(presets::ASCII_MARKDOWN).set_header(SETTING.into_iter().chain(headings));
-    for (Setting { test, transport, runtime, .. }, figures) in rows {
-        let setting = [test.to_string(), transport.to_string(), runtime.to_string()];
+    for (Setting { test, transport, encrypted, runtime, workers, .. }, figures) in rows {
+        let transport = format!("{transport}{}", if *encrypted { ", encrypted" } else { "" });
+        let runtime = workers.map_or(runtime.to_string(), |count| format!("{runtime} x{count}"));
+        let setting = [test.to_string(), transport, runtime];
         table.add_row(setting.into_iter().chain(figures));
     }
     for column in table.column_iter_mut().skip(SETTING.len()) {
@@ -58,10 +60,10 @@ pub struct Measurement {
     ops: u64,
     seconds: f64,
     ops_per_s: f64,
-    bytes_per_s: f64,
+    pub bytes_per_s: f64,
     mean_ns: f64,
-    p50_ns: u64,
-    p99_ns: u64,
+    pub p50_ns: u64,
+    pub p99_ns: u64,
     p999_ns: u64,
     max_ns: u64,
     samples: u64,

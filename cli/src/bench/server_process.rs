@@ -31,9 +31,16 @@ impl ServerProcess {
     pub fn start(host: &host::Options, core: usize, addresses: &[String]) -> Result<Self> {
         let mut command = Command::new(env::current_exe().context("cannot find this program")?);
         command.args(["serve", "--child"]);
-        command.args([format!("--runtime={}", host.runtime), format!("--cores={core}")]);
+        match host.workers {
+            Some(workers) => command.arg(format!("--workers={workers}")),
+            None => {
+                command.args([format!("--runtime={}", host.runtime), format!("--cores={core}")])
+            }
+        };
         command.args(addresses.iter().map(|address| format!("--listen={address}")));
         command.args(host.busy_poll.then_some("--busy-poll"));
+        command.args(host.encrypt.then_some("--encrypt"));
+        command.args(host.classes.then_some("--classes"));
         if let Some(file) = &host.key_file {
             command.arg("--key-file").arg(file);
         }

@@ -1,4 +1,4 @@
-//! What every test needs first: a server, a pinned client and a connection between them.
+//! What every test needs first: a server, a client and a connection between them.
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -32,11 +32,13 @@ pub struct Options {
     #[arg(long, value_name = "CLIENT,SERVER", value_delimiter = ',')]
     cores: Vec<usize>,
     #[command(flatten)]
-    host: host::Options,
+    pub host: host::Options,
 }
 
 pub struct Session {
     pub host: Host,
+    /// Where the server is, for further connections.
+    pub address: String,
     pub connection: Connection,
     pub progress: Progress,
     pub setting: Setting,
@@ -47,8 +49,13 @@ pub struct Session {
 pub struct Setting {
     pub test: &'static str,
     pub transport: Transport,
+    /// Why it is that transport.
+    pub reason: String,
     pub path: String,
+    pub encrypted: bool,
     pub runtime: Runtime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers: Option<usize>,
 }
 
 impl Options {
@@ -78,10 +85,19 @@ impl Options {
         };
         progress::show_while(test, |progress| {
             self.host.run(builder, &[placement.client], async |host| {
-                let connection = host.node.connect(address).await?;
-                let (transport, path) = (Transport::of(&connection)?, connection.path());
-                let setting = Setting { test, transport, path, runtime: host.runtime };
-                host.clone().spawn(work(Session { host, connection, progress, setting })).await?
+                let connection = host.node.connect(&address).await?;
+                let setting = Setting {
+                    test,
+                    transport: Transport::of(&connection)?,
+                    reason: connection.reason(),
+                    path: connection.path(),
+                    encrypted: connection.is_encrypted(),
+                    runtime: host.runtime,
+                    workers: self.host.workers,
+                };
+                let session =
+                    Session { host: host.clone(), address, connection, progress, setting };
+                host.spawn(work(session)).await?
             })
         })
     }

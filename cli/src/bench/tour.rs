@@ -7,6 +7,7 @@ use comfy_table::Table;
 use serde::Serialize;
 
 use super::{
+    load::Load,
     report::{Measurement, Report},
     rpc, session,
 };
@@ -27,8 +28,8 @@ pub struct Tour {
 pub fn run() -> Result<Tour> {
     let calls = CALLS.into_iter().map(|(runtime, size, in_flight)| {
         let session = session::Options::local(runtime);
-        rpc::Options { size, reply_size: None, in_flight, duration: EACH, calls: None, session }
-            .run()
+        let load = Load { size, in_flight, duration: EACH, calls: None };
+        rpc::Options { load, reply_size: None, payload: rpc::Payload::Bytes, session }.run()
     });
     Ok(Tour { results: calls.collect::<Result<_>>()? })
 }

@@ -51,6 +51,34 @@ fn a_count_is_exact_for_each_kind_of_payload_and_runtime() {
 }
 
 #[test]
+fn each_payload_crosses_tcp_in_the_clear_and_encrypted() {
+    for payload in ["bytes", "vec", "orders"] {
+        for (flag, encrypted) in [("--runtime tokio", false), ("--encrypt", true)] {
+            let flags = format!("--transport tcp --payload {payload} --size 200K --calls 3 {flag}");
+            let report = report(&mut verbline(&format!("bench rpc {flags}")));
+            assert_has(&report, json!({"transport": "tcp", "encrypted": encrypted, "ops": 3}));
+        }
+    }
+}
+
+#[test]
+fn a_count_is_exact_on_several_workers() {
+    let flags = "bench rpc --payload orders --size 4K --workers 2 --in-flight 8 --calls 501";
+    let expected = json!({"runtime": "tokio", "workers": 2, "ops": 501});
+    assert_has(&report(&mut verbline(flags)), expected);
+}
+
+#[test]
+fn classes_reports_both_kinds_of_traffic_alone_and_together() {
+    let report = report(&mut verbline("bench classes --transport tcp --duration 0.05"));
+    for run in ["small_alone", "small_loaded", "bulk_alone", "bulk_loaded"] {
+        assert!(number(&report[run], "ops") > 0.0, "{run} in {report}");
+    }
+    let fragment = number(&report, "fragment_ns") * number(&report["bulk_alone"], "bytes_per_s");
+    assert_eq!((fragment / 1e9).round(), 65_536.0);
+}
+
+#[test]
 fn one_core_is_enough() {
     let allowed = sched_getaffinity(None).unwrap();
     let last = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
