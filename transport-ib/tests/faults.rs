@@ -85,7 +85,7 @@ fn a_dead_path_fails_a_send_in_half_a_second() {
     let Pair { client, at_client, .. } = &mut pair;
     rail.shell(LOSE_ALL);
     let start = Instant::now();
-    while client.send(*at_client, &packet(0, MIN_PACKET), Doorbell::Now) {}
+    while client.engine.send(*at_client, &packet(0, MIN_PACKET), Doorbell::Now) {}
     assert_fault(&client.await_closed(*at_client), FaultKind::Lost, &["stopped answering"]);
     assert!((400..2000).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
 
@@ -100,8 +100,8 @@ fn an_unanswered_dial_ends_at_its_deadline() {
     rail.shell(LOSE_ALL);
     let start = Instant::now();
     pair.client.dial(pair.address, 0, Duration::from_secs(1));
-    run_until([&mut pair.client], |[client]| !client.engine.failed_dials.is_empty());
-    assert_fault(&pair.client.engine.failed_dials.remove(0), FaultKind::Lost, &["did not answer"]);
+    run_until([&mut pair.client], |[client]| !client.engine.failures.is_empty());
+    assert_fault(&pair.client.engine.failures.remove(0), FaultKind::Lost, &["did not answer"]);
     assert!((1000..3000).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
 
     rail.shell(HEAL);
@@ -129,11 +129,11 @@ fn links_that_die_in_mid_packet_do_not_use_up_the_srq() {
     // More deaths than the server has buffers.
     for _ in 0..24 {
         let (doomed_at_client, doomed_at_server) = connect(client, server, *address);
-        assert!(client.send(doomed_at_client, &cut_short, Doorbell::Now));
+        assert!(client.engine.send(doomed_at_client, &cut_short, Doorbell::Now));
         transfer((client, *at_client), (server, *at_server), &small);
         assert!(server.link(doomed_at_server).packets.is_empty());
-        server.close(doomed_at_server, Close::Abort);
-        client.close(doomed_at_client, Close::Abort);
+        server.engine.close(doomed_at_server, Close::Abort);
+        client.engine.close(doomed_at_client, Close::Abort);
     }
     pair.exchange();
 }
@@ -174,7 +174,7 @@ fn a_node_with_no_link_left_releases_a_removed_device() {
     let (mut client, (mut server, wildcard)) = (rail.client(), Node::server("0.0.0.0:0", None));
     let address = format!("10.77.{}.1:{}", rail.number, wildcard.port()).parse().unwrap();
     let (at_client, _) = connect(&mut client, &mut server, address);
-    client.close(at_client, Close::Abort);
+    client.engine.close(at_client, Close::Abort);
     let has_qp = format!("rdma resource show qp link server{}/1 type RC", rail.number);
     run_until([&mut client, &mut server], |_| shell(&has_qp).is_empty());
     rail.remove_server_device([&mut server]);
@@ -197,8 +197,8 @@ fn an_interface_with_no_device_is_neither_dialled_nor_advertised() {
     // The neighbour is unknown at first, and then known.
     for _ in 0..2 {
         node.dial("10.77.99.2:7400".parse().unwrap(), 0, PATIENCE / 2);
-        run_until([&mut node], |[node]| !node.engine.failed_dials.is_empty());
-        let fault = node.engine.failed_dials.remove(0);
+        run_until([&mut node], |[node]| !node.engine.failures.is_empty());
+        let fault = node.engine.failures.remove(0);
         assert_fault(&fault, FaultKind::Unavailable, &["no RDMA route to 10.77.99.2"]);
     }
     shell("ip netns delete plain");

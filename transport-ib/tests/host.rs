@@ -30,7 +30,7 @@ fn assert_unavailable(phrases: &[&str]) {
     let mut node = Node::new(&[], None);
     assert_fault(&node.listen("0.0.0.0:0").unwrap_err(), FaultKind::Unavailable, phrases);
     node.dial("0.0.0.0:1".parse().unwrap(), 0, PATIENCE);
-    assert_fault(&node.engine.failed_dials[0], FaultKind::Unavailable, phrases);
+    assert_fault(&node.engine.failures[0], FaultKind::Unavailable, phrases);
     assert_eq!(node.turn(), None);
 }
 

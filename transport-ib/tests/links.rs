@@ -1,6 +1,8 @@
 //! Links between two Soft-RoCE devices, as any user can make them.
 #![allow(unsafe_code)]
 
+#[path = "links/locked_memory.rs"]
+mod locked_memory;
 #[path = "links/one_sided.rs"]
 mod one_sided;
 mod rig;
@@ -16,7 +18,7 @@ use std::{
 };
 
 use rig::*;
-use rustix::process::{Resource, Rlimit, Uid, WaitOptions};
+use rustix::process::WaitOptions;
 use verbline_core::transport::*;
 
 const SERVER: &str = "10.77.0.1:0";
@@ -37,14 +39,10 @@ fn main() {
         a_port_with_no_listener_refuses_at_once,
         a_busy_node_refuses_and_sees_the_hint,
         an_address_with_no_device_is_explained,
-        a_dozen_pools_fit_in_eight_mebibytes,
-        a_pool_shrinks_to_what_can_be_locked,
-        too_little_locked_memory_is_explained,
-        regions_leave_enough_locked_memory_for_a_link,
         a_forked_child_leaves_its_parents_links_alone,
     ];
     let can_run = |name: &str| in_lab() || one_sided::TESTS.iter().any(|test| test.0 == name);
-    run(&[only_in_lab, one_sided::TESTS].concat(), can_run, |_, _| {});
+    run(&[only_in_lab, locked_memory::TESTS, one_sided::TESTS].concat(), can_run, |_, _| {});
 }
 
 struct CountingAllocator;
@@ -117,7 +115,7 @@ fn chains_of_different_links_do_not_mix() {
     let mut expected = [Vec::new(), Vec::new()];
     for n in 0..24 {
         let (which, bytes) = (n / 3 % 2, packet(n, 100 + n * 8));
-        assert!(client.send(links[which].0, &bytes, Doorbell::Later));
+        assert!(client.engine.send(links[which].0, &bytes, Doorbell::Later));
         expected[which].push(bytes);
     }
     client.engine.lane.flush();
@@ -131,7 +129,7 @@ fn a_packet_opens_a_link_before_its_confirmation() {
     run_until([&mut client, &mut server], |[_, server]| !server.engine.hints.is_empty());
     run_until([&mut client], |[client]| !client.engine.log.opened.is_empty());
     let at_client = client.engine.log.opened[0];
-    assert!(client.send(at_client, b"early", Doorbell::Now));
+    assert!(client.engine.send(at_client, b"early", Doorbell::Now));
 
     // The server's control side is not polled, so it cannot have seen the confirmation.
     let (Engine { lane, log, .. }, deadline) = (&mut server.engine, Instant::now() + PATIENCE);
@@ -153,7 +151,7 @@ fn a_stalled_link_is_refused_while_its_neighbour_goes_on() {
     // Nobody polls the stalled node, so it takes 18 packets and then no more.
     let mut sent = Vec::new();
     let mut fill = |client: &mut Node| {
-        while client.send(at_client, &packet(sent.len(), MIN_PACKET), Doorbell::Now) {
+        while client.engine.send(at_client, &packet(sent.len(), MIN_PACKET), Doorbell::Now) {
             sent.push(packet(sent.len(), MIN_PACKET));
             assert!(sent.len() <= 18 + 32, "the lane never refuses");
         }
@@ -165,24 +163,24 @@ fn a_stalled_link_is_refused_while_its_neighbour_goes_on() {
     let count = fill(&mut client);
 
     run_until([&mut client, &mut stalled], |[client, stalled]| {
-        client.link(at_client).writable && stalled.link(at_server).packets.len() == count
+        !client.link(at_client).refused && stalled.link(at_server).packets.len() == count
     });
     assert!(stalled.link(at_server).packets == sent);
 }
 
 fn the_peer_hears_of_a_close_after_the_packets() {
     let Pair { mut client, mut server, address, at_client, at_server } = Pair::new(SERVER, None);
-    assert!(server.send(at_server, b"goodbye", Doorbell::Later));
-    server.close(at_server, Close::Drain);
+    assert!(server.engine.send(at_server, b"goodbye", Doorbell::Later));
+    server.engine.close(at_server, Close::Drain);
     run_until([&mut client, &mut server], |[client, _]| client.link(at_client).closed.is_some());
     assert_eq!(client.link(at_client).packets, [b"goodbye"]);
     assert_fault(client.link(at_client).closed.as_ref().unwrap(), FaultKind::Lost, &["closed"]);
-    assert!(!client.send(at_client, b"too late", Doorbell::Now));
-    client.close(at_client, Close::Abort);
+    assert!(!client.engine.send(at_client, b"too late", Doorbell::Now));
+    client.engine.close(at_client, Close::Abort);
 
     let (at_client, at_server) = connect(&mut client, &mut server, address);
     exchange((&mut client, at_client), (&mut server, at_server));
-    client.close(at_client, Close::Abort);
+    client.engine.close(at_client, Close::Abort);
     run_until([&mut client, &mut server], |[_, server]| server.link(at_server).closed.is_some());
 }
 
@@ -191,8 +189,8 @@ fn a_dropped_node_still_drains() {
         Pair::new(SERVER, SMALLEST_POOL);
     // More than the server has buffers for, and the last ones are unsignalled.
     let packets: Vec<_> = (0..30).map(|n| packet(n, 57)).collect();
-    assert!(packets.iter().all(|packet| client.send(at_client, packet, Doorbell::Later)));
-    client.close(at_client, Close::Drain);
+    assert!(packets.iter().all(|packet| client.engine.send(at_client, packet, Doorbell::Later)));
+    client.engine.close(at_client, Close::Drain);
     client.turn();
     let dropping = thread::spawn(|| drop(client));
     run_until([&mut server], |[server]| server.link(at_server).closed.is_some());
@@ -221,16 +219,13 @@ fn many_idle_links_share_one_srq_and_cost_little() {
 
     // Far more than the pool has slots and buffers for, so most links have to wait their turn.
     let mut left = vec![[57, 57, 57, 300].iter(); LINKS];
-    let mut refused = vec![false; LINKS];
     run_until([&mut server, &mut client], |[server, client]| {
-        for ((&link, left), refused) in links.iter().zip(&mut left).zip(&mut refused) {
+        for (&link, left) in links.iter().zip(&mut left) {
             while let Some(&len) = left.as_slice().first()
-                && (!*refused || server.link(link).writable)
+                && !server.link(link).refused
+                && server.engine.send(link, &packet(0, len), Doorbell::Now)
             {
-                *refused = !server.send(link, &packet(0, len), Doorbell::Now);
-                if !*refused {
-                    left.next();
-                }
+                left.next();
             }
         }
         client.engine.log.links.values().all(|link| link.packets.len() == 4)
@@ -279,8 +274,8 @@ fn a_busy_node_refuses_and_sees_the_hint() {
     let (mut client, (mut server, address)) = (Node::client(), Node::server(SERVER, None));
     server.engine.busy = true;
     client.dial(address, 0xfeed_f00d, PATIENCE);
-    run_until([&mut client, &mut server], |[client, _]| !client.engine.failed_dials.is_empty());
-    assert_fault(&client.engine.failed_dials.remove(0), FaultKind::Busy, &["half-open"]);
+    run_until([&mut client, &mut server], |[client, _]| !client.engine.failures.is_empty());
+    assert_fault(&client.engine.failures.remove(0), FaultKind::Busy, &["half-open"]);
     assert_eq!(server.engine.hints, [0xfeed_f00d]);
 
     server.engine.busy = false;
@@ -299,60 +294,15 @@ fn an_address_with_no_device_is_explained() {
     assert_fault(&fault, FaultKind::Unavailable, &["no RDMA route to 10.77.9.1", "ip route"]);
 }
 
-/// Root is exempt from the limit, so the process stops being root.
-fn limit_locked_memory(kibibytes: u64) {
-    let limit = Some(kibibytes * 1024);
-    rustix::process::setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit })
-        .unwrap();
-    if rustix::process::getuid().is_root() {
-        rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
-    }
-}
-
-fn regions_leave_enough_locked_memory_for_a_link() {
-    limit_locked_memory(2048);
-    let (mut client, mut server) = (Node::new(&["10.77.0.2"], None), Node::server(SERVER, None));
-    let (link, _) = connect(&mut client, &mut server.0, server.1);
-    let adapter = adapter_of(client.info(link));
-    let register = |_| adapter.register(Arc::new(Pages::allocate(64 << 10).unwrap()));
-    let mut regions: Vec<_> = (0..32).map(register).collect();
-    let fault = regions.pop().unwrap().err().unwrap();
-    assert_fault(&fault, FaultKind::Resources, &["64 KiB", "to spare for links", "ulimit -l"]);
-    assert!(regions[8].is_ok());
-    // Two new pools, as after the failure of a CQ at each end.
-    Pair::new(SERVER, None).exchange();
-}
-
-fn a_dozen_pools_fit_in_eight_mebibytes() {
-    limit_locked_memory(8192);
-    let mut pairs: Vec<_> = (0..6).map(|_| Pair::new(SERVER, None)).collect();
-    pairs.iter_mut().for_each(Pair::exchange);
-}
-
-fn a_pool_shrinks_to_what_can_be_locked() {
-    limit_locked_memory(1024);
-    Pair::new(SERVER, Some(4 << 20)).exchange();
-}
-
-fn too_little_locked_memory_is_explained() {
-    limit_locked_memory(256);
-    let (mut client, (mut server, address)) = (Node::client(), Node::server(SERVER, None));
-    // There is room for one pool, which the client takes.
-    let fault = try_connect(&mut client, &mut server, address).unwrap_err();
-    assert_fault(&fault, FaultKind::Resources, &["the peer could not", "ulimit -l"]);
-    let fault = try_connect(&mut Node::client(), &mut server, address).unwrap_err();
-    assert_fault(&fault, FaultKind::Resources, &["needs 196 KiB", "may lock 256 KiB", "ulimit -l"]);
-}
-
 fn a_forked_child_leaves_its_parents_links_alone() {
     let mut pair = Pair::new(SERVER, None);
-    assert!(pair.client.send(pair.at_client, b"for the parent", Doorbell::Now));
+    assert!(pair.client.engine.send(pair.at_client, b"for the parent", Doorbell::Now));
     // SAFETY: this process has one thread.
     if unsafe { libc::fork() } == 0 {
-        assert!(!pair.client.send(pair.at_client, b"from the child", Doorbell::Now));
+        assert!(!pair.client.engine.send(pair.at_client, b"from the child", Doorbell::Now));
         assert_fault(&pair.server.listen(SERVER).unwrap_err(), FaultKind::Unavailable, &["forked"]);
         pair.server.turn();
-        return pair.client.close(pair.at_client, Close::Abort);
+        return pair.client.engine.close(pair.at_client, Close::Abort);
     }
     let (_, status) = rustix::process::wait(WaitOptions::empty()).unwrap().unwrap();
     assert_eq!(status.exit_status(), Some(0));

@@ -161,7 +161,7 @@ fn a_link_that_ends_in_mid_transfer_returns_its_memory() {
         for work in [Memory::read, Memory::write] {
             let (window, key) = pair.open(remote.view(0..LEN, Rights::READ | Rights::WRITE));
             pair.client.engine.lane.submit(pair.at_client, TOKEN, work(&local, key, &spans));
-            pair.client.close(pair.at_client, Close::Abort);
+            pair.client.engine.close(pair.at_client, Close::Abort);
             assert!(pair.outcome().is_err() && local.is_returned());
             pair.server.await_closed(pair.at_server);
             pair.close(window);

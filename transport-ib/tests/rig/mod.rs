@@ -1,11 +1,10 @@
-//! Drives the transport through its seam, as core does, and records what it reports.
+//! Drives the transport through its seam, as core does, with nodes that need not listen.
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
 mod memory;
 mod trials;
 
 use std::{
-    collections::HashMap,
     net::SocketAddr,
     process::Command,
     time::{Duration, Instant},
@@ -16,82 +15,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 pub use trials::{Test, in_lab, run, run_in_lab};
 use verbline_core::transport::*;
 use verbline_ib::{Options, Rdma};
+pub use verbline_seam_test::{Engine, Record};
 
 /// Only ever reached by a failing test.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 /// Asks for a pool of 18 receive buffers and 6 send buffers.
 pub const SMALLEST_POOL: Option<usize> = Some(0);
-
-#[derive(Default)]
-pub struct Record {
-    pub info: Option<LinkInfo>,
-    pub packets: Vec<Vec<u8>>,
-    pub writable: bool,
-    pub closed: Option<Fault>,
-}
-
-#[derive(Default)]
-pub struct Log {
-    pub opened: Vec<LinkId>,
-    pub links: HashMap<LinkId, Record>,
-    pub completed: HashMap<u64, Result<u64, Fault>>,
-}
-
-impl Log {
-    fn live(&mut self, link: LinkId) -> &mut Record {
-        let record = self.links.get_mut(&link).expect("an event before `opened` or after `close`");
-        assert!(record.closed.is_none(), "an event after `closed`");
-        record
-    }
-}
-
-impl Events for Log {
-    fn opened(&mut self, link: LinkId, _ticket: Ticket, info: LinkInfo) {
-        let record = Record { info: Some(info), ..Record::default() };
-        assert!(self.links.insert(link, record).is_none(), "an id was reused before `close`");
-        self.opened.push(link);
-    }
-
-    fn packet(&mut self, link: LinkId, bytes: &[u8]) {
-        self.live(link).packets.push(bytes.to_vec());
-    }
-
-    fn writable(&mut self, link: LinkId) {
-        self.live(link).writable = true;
-    }
-
-    fn closed(&mut self, link: LinkId, fault: Fault) {
-        self.live(link).closed = Some(fault);
-    }
-
-    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
-        assert!(self.completed.insert(token, outcome).is_none(), "{token} completed twice");
-    }
-}
-
-/// All of a node of one engine but its transport.
-pub struct Engine {
-    pub lane: Box<dyn Lane>,
-    pub log: Log,
-    pub hints: Vec<u32>,
-    pub failed_dials: Vec<Fault>,
-    pub busy: bool,
-}
-
-impl Host for Engine {
-    fn admit(&mut self, hint: u32) -> Option<Ticket> {
-        self.hints.push(hint);
-        (!self.busy).then(|| Ticket::detached(0, Instant::now() + PATIENCE))
-    }
-
-    fn failed(&mut self, _ticket: Ticket, fault: Fault) {
-        self.failed_dials.push(fault);
-    }
-
-    fn rouse(&mut self, _lane: usize) {
-        self.lane.maintain(Instant::now(), &mut self.log);
-    }
-}
 
 /// The lane is dropped before the transport.
 pub struct Node {
@@ -106,9 +35,7 @@ impl Node {
     }
 
     pub fn on(mut transport: Rdma) -> Self {
-        let (lane, log) = (transport.add_lane().unwrap(), Log::default());
-        let engine = Engine { lane, log, hints: Vec::new(), failed_dials: Vec::new(), busy: false };
-        Self { engine, transport }
+        Self { engine: Engine::new(&mut transport, Instant::now()), transport }
     }
 
     /// A node at the far end of whichever rail it dials.
@@ -139,23 +66,7 @@ impl Node {
     }
 
     pub fn info(&self, link: LinkId) -> &LinkInfo {
-        self.link(link).info.as_ref().unwrap()
-    }
-
-    /// False if the lane refused the packet.
-    pub fn send(&mut self, link: LinkId, packet: &[u8], doorbell: Doorbell) -> bool {
-        let Some(bytes) = self.engine.lane.reserve(link, packet.len()) else {
-            self.engine.log.links.get_mut(&link).unwrap().writable = false;
-            return false;
-        };
-        bytes.copy_from_slice(packet);
-        self.engine.lane.commit(link, doorbell);
-        true
-    }
-
-    pub fn close(&mut self, link: LinkId, how: Close) {
-        self.engine.log.links.remove(&link);
-        self.engine.lane.close(link, how);
+        &self.link(link).info
     }
 
     #[track_caller]
@@ -167,8 +78,9 @@ impl Node {
     /// Does what is due, and returns when to come back.
     pub fn turn(&mut self) -> Option<Instant> {
         let now = Instant::now();
+        self.engine.now = now;
         let due = self.transport.poll(now, &mut self.engine);
-        self.engine.lane.maintain(now, &mut self.engine.log);
+        self.engine.maintain();
         if self.engine.lane.arm() { due } else { Some(now) }
     }
 }
@@ -204,10 +116,10 @@ pub fn try_connect(
     server.engine.log.opened.clear();
     client.dial(address, 0, PATIENCE / 2);
     run_until([client, server], |nodes| {
-        !nodes[0].engine.failed_dials.is_empty()
+        !nodes[0].engine.failures.is_empty()
             || nodes.iter().all(|node| !node.engine.log.opened.is_empty())
     });
-    match client.engine.failed_dials.pop() {
+    match client.engine.failures.pop() {
         Some(fault) => Err(fault),
         None => Ok((client.engine.log.opened[0], server.engine.log.opened[0])),
     }
@@ -258,18 +170,17 @@ pub fn packet(number: usize, len: usize) -> Vec<u8> {
 #[track_caller]
 pub fn transfer(from: (&mut Node, LinkId), to: (&mut Node, LinkId), packets: &[Vec<u8>]) {
     let ((sender, out), (receiver, into)) = (from, to);
-    let (mut sent, mut refused) = (0, false);
+    let mut sent = 0;
     run_until([sender, receiver], |[sender, receiver]| {
         assert!(sender.link(out).closed.is_none(), "{:?}", sender.link(out).closed);
-        while sent < packets.len() && (!refused || sender.link(out).writable) {
+        while sent < packets.len() && !sender.link(out).refused {
             let doorbell = if sent % 11 == 0 { Doorbell::Now } else { Doorbell::Later };
-            refused = !sender.send(out, &packets[sent], doorbell);
-            sent += usize::from(!refused);
+            sent += usize::from(sender.engine.send(out, &packets[sent], doorbell));
         }
         sender.engine.lane.flush();
         receiver.link(into).packets.len() >= packets.len()
     });
-    let arrived = std::mem::take(&mut receiver.engine.log.live(into).packets);
+    let arrived = std::mem::take(&mut receiver.engine.log.links.get_mut(&into).unwrap().packets);
     assert!(arrived == packets, "the packets changed on the way");
 }
 

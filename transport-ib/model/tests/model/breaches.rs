@@ -1,5 +1,5 @@
 //! Each test plants a breach and sees it caught. The cases in `tests/verbs` plant those of
-//! `Inline`, `QpState`, `LocalKey`, `PrivateData` and `InvalidArgument`.
+//! `Inline`, `QpState`, `LocalKey`, `Window`, `PrivateData` and `InvalidArgument`.
 
 use std::{os::fd::BorrowedFd, ptr, time::Duration};
 

@@ -3,6 +3,7 @@
 
 mod breaches;
 mod faults;
+mod late_access;
 #[path = "../rig/mod.rs"]
 mod rig;
 mod scale;

@@ -4,6 +4,7 @@
 mod id;
 mod node;
 mod qp;
+mod window;
 
 use std::{
     ffi::c_int,
@@ -18,6 +19,7 @@ pub use node::{MEMORY, Node};
 pub use qp::{Qp, Terms, Wr};
 use verbline_ib_model::{Config, Fabric, Host, Process};
 use verbline_ib_sys::*;
+pub use window::{Mw, REMOTE};
 
 /// The addresses of the two ends of the lab's first rail.
 pub const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 77, 0, 1));

@@ -71,6 +71,16 @@ impl Wr {
         wr
     }
 
+    /// Compares and swaps if there is a `swap`, and else adds.
+    pub fn atomic(result: ibv_sge, remote: (u64, u32), operand: u64, swap: Option<u64>) -> Self {
+        let mut wr = Self::send(0, result);
+        wr.raw.opcode = swap.map_or(IBV_WR_ATOMIC_FETCH_AND_ADD, |_| IBV_WR_ATOMIC_CMP_AND_SWP);
+        let any = &mut wr.raw.wr;
+        (any.atomic.remote_addr, any.atomic.rkey) = remote;
+        (any.atomic.compare_add, any.atomic.swap) = (operand, swap.unwrap_or(0));
+        wr
+    }
+
     pub fn flags(mut self, flags: u32) -> Self {
         self.raw.send_flags = flags;
         self

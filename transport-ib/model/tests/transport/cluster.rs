@@ -2,7 +2,7 @@
 //! wake-up therefore stalls the test.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
@@ -12,12 +12,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use verbline_core::transport::*;
 use verbline_ib::{Options, Rdma};
 use verbline_ib_model::{Config, Fabric, Process};
+use verbline_seam_test::{Engine, Log, Record};
 
 use crate::memory::adapter_of;
 
 /// Of the smallest pool.
 pub const RECEIVE_BUFFERS: usize = 18;
 pub const DIAL_TIME: Duration = Duration::from_secs(2);
+const PORT: u16 = 7400;
 /// How long a node may stay awake, with a removed device's descriptors readable, say.
 const SPIN_LIMIT: Duration = Duration::from_millis(2);
 /// Around the inline limits and the MTU.
@@ -31,95 +33,45 @@ fn packet(number: usize) -> Vec<u8> {
     bytes
 }
 
+/// The numbered packets of one link.
 #[derive(Default)]
-pub struct Link {
-    /// How many packets the test wants sent in all.
-    pub wanted: usize,
-    pub sent: usize,
-    pub received: usize,
-    pub closed: Option<Fault>,
-    pub info: Option<LinkInfo>,
-    refused: bool,
+struct Stream {
+    /// How many the test wants sent in all.
+    wanted: usize,
+    sent: usize,
+    /// How many of those that arrived have been checked.
+    checked: usize,
 }
 
-/// Checks each event against the seam's promises.
-#[derive(Default)]
-pub struct Log {
-    pub links: BTreeMap<LinkId, Link>,
-    pub newest: LinkId,
-    /// The deadlines of the dials that have not ended, which tell them apart.
-    pub dials: BTreeSet<Instant>,
-    pub failed_dials: Vec<Fault>,
-    /// By token. `None` while it is under way.
-    pub outcomes: Vec<Option<Result<u64, Fault>>>,
-}
+/// Gives up on a half-open link sooner than the engine would.
+struct Impatient<'a>(&'a mut Engine);
 
-impl Log {
-    fn live(&mut self, link: LinkId) -> &mut Link {
-        let link = self.links.get_mut(&link).expect("an event before `opened` or after `close`");
-        assert!(link.closed.is_none(), "an event after `closed`");
-        link
-    }
-}
-
-impl Events for Log {
-    fn opened(&mut self, link: LinkId, ticket: Ticket, info: LinkInfo) {
-        let record = Link { info: Some(info), ..Link::default() };
-        assert!(self.links.insert(link, record).is_none(), "an id in use");
-        self.dials.remove(&ticket.deadline());
-        self.newest = link;
-    }
-
-    fn packet(&mut self, link: LinkId, bytes: &[u8]) {
-        let link = self.live(link);
-        assert!(bytes == packet(link.received), "packet {} is wrong", link.received);
-        link.received += 1;
-    }
-
-    fn writable(&mut self, link: LinkId) {
-        self.live(link).refused = false;
-    }
-
-    fn closed(&mut self, link: LinkId, fault: Fault) {
-        self.live(link).closed = Some(fault);
-    }
-
-    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
-        assert!(self.outcomes[token as usize].replace(outcome).is_none(), "a second completion");
-    }
-}
-
-struct Engine {
-    lane: Box<dyn Lane>,
-    log: Log,
-    now: Instant,
-}
-
-impl Host for Engine {
+impl Host for Impatient<'_> {
     fn admit(&mut self, _hint: u32) -> Option<Ticket> {
-        Some(Ticket::detached(0, self.now + DIAL_TIME * 2))
+        Some(Ticket::detached(0, self.0.now + DIAL_TIME * 2))
     }
 
     fn failed(&mut self, ticket: Ticket, fault: Fault) {
-        assert!(self.log.dials.remove(&ticket.deadline()), "a dial ended twice");
-        self.log.failed_dials.push(fault);
+        self.0.failed(ticket, fault);
     }
 
-    fn rouse(&mut self, _lane: usize) {
-        self.lane.maintain(self.now, &mut self.log);
+    fn rouse(&mut self, lane: usize) {
+        self.0.rouse(lane);
     }
 }
 
 pub struct Node {
-    engine: Engine,
+    pub engine: Engine,
     pub transport: Rdma,
     pub address: SocketAddr,
     pub host: verbline_ib_model::Host,
     pub process: Process,
     /// As under SIGSTOP: the adapter goes on, and the node does not.
     pub stopped: bool,
-    /// What its dials ask for.
-    pub tos: u8,
+    streams: BTreeMap<LinkId, Stream>,
+    /// The deadline of each dial so far, and how many of the dials made a link.
+    dials: (Vec<Instant>, usize),
+    tokens: u64,
     due: Option<Instant>,
     /// The test has given it work.
     prodded: bool,
@@ -130,29 +82,35 @@ impl Node {
         &self.engine.log
     }
 
-    pub fn link(&self, link: LinkId) -> &Link {
+    pub fn link(&self, link: LinkId) -> &Record {
         &self.engine.log.links[&link]
+    }
+
+    pub fn adapter(&self, link: LinkId) -> Arc<dyn Adapter> {
+        adapter_of(&self.link(link).info)
+    }
+
+    pub fn sent(&self, link: LinkId) -> usize {
+        self.streams[&link].sent
+    }
+
+    /// Whether all that it was given has completed, and has been sent where the link lives.
+    pub fn is_done(&self) -> bool {
+        let is_done =
+            |(&id, it): (_, &Stream)| it.sent == it.wanted || self.link(id).closed.is_some();
+        self.streams.iter().all(is_done) && self.log().completed.len() as u64 == self.tokens
     }
 
     /// Sends this many more packets, as fast as the lane takes them.
     pub fn send(&mut self, link: LinkId, packets: usize) {
-        self.engine.log.links.entry(link).and_modify(|link| link.wanted += packets);
+        self.streams.entry(link).and_modify(|stream| stream.wanted += packets);
         self.send_wanted();
         self.prodded = true;
     }
 
     pub fn close(&mut self, link: LinkId, how: Close) {
-        self.engine.log.links.remove(&link);
-        self.engine.lane.close(link, how);
-    }
-
-    /// Takes completions with no system call.
-    pub fn poll(&mut self) {
-        self.engine.lane.poll(&mut self.engine.log);
-    }
-
-    pub fn adapter(&self, link: LinkId) -> Arc<dyn Adapter> {
-        adapter_of(self.link(link).info.as_ref().unwrap())
+        self.streams.remove(&link);
+        self.engine.close(link, how);
     }
 
     pub fn open_window(&mut self, link: LinkId, view: View) -> Option<(WindowId, WindowKey)> {
@@ -161,43 +119,52 @@ impl Node {
     }
 
     /// Returns the token.
-    pub fn close_window(&mut self, window: WindowId) -> usize {
+    pub fn close_window(&mut self, window: WindowId) -> u64 {
         self.start(|lane, token| lane.close_window(window, token))
     }
 
     /// Returns the token.
-    pub fn submit(&mut self, link: LinkId, work: Work) -> usize {
+    pub fn submit(&mut self, link: LinkId, work: Work) -> u64 {
         self.start(|lane, token| lane.submit(link, token, work))
     }
 
-    fn start(&mut self, call: impl FnOnce(&mut dyn Lane, u64)) -> usize {
-        let Engine { lane, log, .. } = &mut self.engine;
-        call(&mut **lane, log.outcomes.len() as u64);
-        lane.flush();
-        log.outcomes.push(None);
-        self.prodded = true;
-        log.outcomes.len() - 1
+    fn start(&mut self, call: impl FnOnce(&mut dyn Lane, u64)) -> u64 {
+        (self.tokens, self.prodded) = (self.tokens + 1, true);
+        call(&mut *self.engine.lane, self.tokens);
+        self.engine.lane.flush();
+        self.tokens
     }
 
     fn send_wanted(&mut self) {
-        let Engine { lane, log, .. } = &mut self.engine;
-        for (&id, link) in log.links.iter_mut().filter(|(_, link)| link.closed.is_none()) {
-            while link.sent < link.wanted && !link.refused {
-                let bytes = packet(link.sent);
-                match lane.reserve(id, bytes.len()) {
-                    Some(place) => place.copy_from_slice(&bytes),
-                    None => link.refused = true,
-                }
-                if !link.refused {
-                    link.sent += 1;
-                    lane.commit(
-                        id,
-                        if link.sent % 11 == 0 { Doorbell::Now } else { Doorbell::Later },
-                    );
-                }
+        for (&id, stream) in &mut self.streams {
+            while stream.sent < stream.wanted && !self.engine.log.links[&id].refused {
+                let doorbell = if stream.sent % 11 == 10 { Doorbell::Now } else { Doorbell::Later };
+                stream.sent += usize::from(self.engine.send(id, &packet(stream.sent), doorbell));
             }
         }
-        lane.flush();
+        self.engine.lane.flush();
+    }
+
+    /// Checks the new packets, and counts the new links that were dialled.
+    fn check(&mut self) {
+        let (deadlines, linked) = &mut self.dials;
+        for (&id, link) in &self.engine.log.links {
+            let stream = self.streams.entry(id).or_insert_with(|| {
+                *linked += usize::from(link.info.peer.ends_with(&format!(":{PORT}")));
+                Stream::default()
+            });
+            for (number, bytes) in link.packets.iter().enumerate().skip(stream.checked) {
+                assert!(*bytes == packet(number), "packet {number} is wrong");
+            }
+            stream.checked = link.packets.len();
+        }
+        let ended = *linked + self.engine.failures.len();
+        assert!(ended <= deadlines.len(), "a dial ended twice");
+    }
+
+    fn has_a_late_dial(&self, now: Instant) -> bool {
+        let (deadlines, linked) = &self.dials;
+        linked + self.engine.failures.len() < deadlines.partition_point(|&due| due < now)
     }
 
     /// Works if there is a reason to, and returns whether there was.
@@ -209,8 +176,9 @@ impl Node {
             return false;
         }
         self.engine.now = now;
-        self.due = self.transport.poll(now, &mut self.engine);
-        self.engine.rouse(0);
+        self.due = self.transport.poll(now, &mut Impatient(&mut self.engine));
+        self.engine.maintain();
+        self.check();
         self.send_wanted();
         self.prodded = !self.engine.lane.arm();
         true
@@ -228,28 +196,37 @@ impl Cluster {
     pub fn new(seed: u64, config: Config, nodes: u32) -> Self {
         let fabric = Fabric::simulated(seed, config);
         let node = |index: u32| {
-            let address = (Ipv4Addr::from_bits(0x0a00_0001 + index), 7400).into();
+            let address = (Ipv4Addr::from_bits(0x0a00_0001 + index), PORT).into();
             let host = fabric.add_host(SocketAddr::ip(&address));
             let process = host.spawn();
             let options = Options { pool_bytes: Some(0), ..Options::default() };
             let mut transport = Rdma::with_api(process.api(), options).unwrap();
-            let lane = transport.add_lane().unwrap();
+            let engine = Engine::new(&mut transport, fabric.now());
             transport.listen(&Target::Socket(address)).unwrap();
-            let engine = Engine { lane, log: Log::default(), now: fabric.now() };
-            let (stopped, due, prodded) = (false, None, true);
-            Node { engine, transport, address, host, process, stopped, tos: 0, due, prodded }
+            let (stopped, streams, dials, tokens, due) = Default::default();
+            Node {
+                engine,
+                transport,
+                address,
+                host,
+                process,
+                stopped,
+                streams,
+                dials,
+                tokens,
+                due,
+                prodded: true,
+            }
         };
         Self { nodes: (0..nodes).map(node).collect(), fabric }
     }
 
     pub fn dial(&mut self, from: usize, to: usize) {
-        let mut deadline = self.fabric.now() + DIAL_TIME;
-        let target = Target::Socket(self.nodes[to].address);
-        let Node { engine, transport, tos, .. } = &mut self.nodes[from];
-        while !engine.log.dials.insert(deadline) {
-            deadline -= Duration::from_nanos(1);
-        }
-        transport.dial(&target, 0, Ticket::detached(0, deadline).with_tos(*tos), engine);
+        let (deadline, target) = (self.fabric.now() + DIAL_TIME, self.nodes[to].address);
+        let Node { engine, transport, dials, .. } = &mut self.nodes[from];
+        dials.0.push(deadline);
+        let ticket = engine.tos.into_iter().fold(Ticket::detached(0, deadline), Ticket::with_tos);
+        transport.dial(&Target::Socket(target), 0, ticket, engine);
     }
 
     /// Returns the new link's id at both ends.
@@ -260,7 +237,7 @@ impl Cluster {
         self.run_until(|it| {
             [from, to].map(|node| it[node].log().links.len()) == before.map(|links| links + 1)
         });
-        (self.nodes[from].log().newest, self.nodes[to].log().newest)
+        [from, to].map(|node| *self.nodes[node].log().opened.last().unwrap()).into()
     }
 
     /// Runs for at most `limit`, and returns whether `done` ended the run.
@@ -277,8 +254,10 @@ impl Cluster {
                 assert!(now - *awake_since.get_or_insert(now) < SPIN_LIMIT, "a node never sleeps");
             }
             let running = || self.nodes.iter().filter(|node| !node.stopped);
-            let late = running().any(|node| node.log().dials.first().is_some_and(|&due| due < now));
-            assert!(!late, "a dial outlived its deadline");
+            assert!(
+                !running().any(|node| node.has_a_late_dial(now)),
+                "a dial outlived its deadline"
+            );
             if done(&self.nodes) || now == end {
                 return done(&self.nodes);
             }
@@ -297,17 +276,16 @@ impl Cluster {
     pub fn run_until(&mut self, done: impl Fn(&[Node]) -> bool) -> Duration {
         let start = self.fabric.now();
         let finished = self.run(Duration::from_secs(10), done);
-        let faults: Vec<_> =
-            self.nodes.iter().filter_map(|it| it.log().failed_dials.last()).collect();
+        let faults: Vec<_> = self.nodes.iter().filter_map(|it| it.engine.failures.last()).collect();
         assert!(finished, "it never happened; the last dials to fail: {faults:#?}");
         self.fabric.now() - start
     }
 
     /// Waits for what a node was given under `token`.
     #[track_caller]
-    pub fn outcome(&mut self, node: usize, token: usize) -> Result<u64, Fault> {
-        self.run_until(|nodes| nodes[node].log().outcomes[token].is_some());
-        self.nodes[node].log().outcomes[token].clone().unwrap()
+    pub fn outcome(&mut self, node: usize, token: u64) -> Result<u64, Fault> {
+        self.run_until(|nodes| nodes[node].log().completed.contains_key(&token));
+        self.nodes[node].log().completed[&token].clone()
     }
 
     /// Moves packets both ways on a new link.
@@ -317,7 +295,7 @@ impl Cluster {
         self.nodes[from].send(out, packets);
         self.nodes[to].send(into, packets);
         self.run_until(|it| {
-            it[from].link(out).received + it[to].link(into).received == 2 * packets
+            it[from].link(out).packets.len() + it[to].link(into).packets.len() == 2 * packets
         });
         (out, into)
     }

@@ -33,7 +33,9 @@ fn a_packet_opens_a_link_whose_confirmation_was_lost() {
     cluster.run_for(SECOND);
     assert!(cluster.nodes[1].log().links.is_empty());
     cluster.nodes[0].send(0, 1);
-    cluster.run_until(|nodes| nodes[1].log().links.get(&0).is_some_and(|link| link.received == 1));
+    cluster.run_until(|nodes| {
+        nodes[1].log().links.get(&0).is_some_and(|link| link.packets.len() == 1)
+    });
     // Longer than the connection manager repeats its reply.
     cluster.run_for(100 * SECOND);
     assert!(cluster.nodes[1].link(0).closed.is_none());
@@ -46,10 +48,10 @@ fn a_drained_close_delivers_every_packet_over_a_lossy_path() {
         let (out, into) = cluster.connect(0, 1);
         cluster.fabric.set_network(Network { loss: 0.02, ..Network::default() });
         cluster.nodes[0].send(out, seed as usize + 1);
-        cluster.run_until(|nodes| nodes[0].link(out).sent > seed as usize);
+        cluster.run_until(|nodes| nodes[0].sent(out) > seed as usize);
         cluster.nodes[0].close(out, Close::Drain);
         cluster.run_until(|nodes| nodes[1].link(into).closed.is_some());
-        assert_eq!(cluster.nodes[1].link(into).received, seed as usize + 1);
+        assert_eq!(cluster.nodes[1].link(into).packets.len(), seed as usize + 1);
     }
 }
 
@@ -63,7 +65,7 @@ fn a_stopped_receiver_is_back_pressure_and_no_failure() {
     assert!(cluster.fabric.counters().rnr_naks > 1000);
     cluster.exchange(0, 2, 200);
     cluster.nodes[1].stopped = false;
-    let resumed = cluster.run_until(|nodes| nodes[1].link(into).received == 200);
+    let resumed = cluster.run_until(|nodes| nodes[1].link(into).packets.len() == 200);
     assert!(resumed < Duration::from_millis(10), "{resumed:?}");
 }
 
@@ -75,7 +77,7 @@ fn many_peers_flood_one_srq_and_all_get_through() {
     links.iter().for_each(|&(peer, link)| cluster.nodes[peer].send(link, 10));
     cluster.run_for(Duration::from_millis(1));
     cluster.nodes[0].stopped = false;
-    cluster.run_until(|nodes| nodes[0].log().links.values().all(|link| link.received == 10));
+    cluster.run_until(|nodes| nodes[0].log().links.values().all(|link| link.packets.len() == 10));
     assert!(cluster.fabric.counters().rnr_naks > 0);
 }
 
@@ -89,7 +91,7 @@ fn a_crashed_host_fails_a_send_in_half_a_second() {
     assert_eq!(cluster.run_until(|nodes| nodes[0].link(out).closed.is_some()).as_millis(), 469);
     assert_eq!(cluster.nodes[0].link(out).closed.as_ref().unwrap().kind, FaultKind::Lost);
     cluster.dial(0, 1);
-    let waited = cluster.run_until(|nodes| nodes[0].log().failed_dials.len() == 1);
+    let waited = cluster.run_until(|nodes| nodes[0].engine.failures.len() == 1);
     assert!(waited > DIAL_TIME - Duration::from_millis(1));
 }
 
@@ -162,7 +164,7 @@ fn any_verb_may_fail_while_a_link_is_made() {
         cluster.nodes[node].process.fail_once(verb, successes as u32, libc::EIO);
         cluster.dial(0, 1);
         cluster.run_for(3 * DIAL_TIME);
-        failed += cluster.nodes[0].log().failed_dials.len();
+        failed += cluster.nodes[0].engine.failures.len();
         cluster.nodes[node].process.fail_at_random(verb, 0.0, 0);
         cluster.exchange(0, 1, 20);
     }
@@ -176,11 +178,11 @@ fn the_queues_of_links_run_into_the_locked_memory_limit_and_say_so() {
     let process = cluster.nodes[1].process.clone();
     process.limit_locked_memory(process.audit().locked_bytes);
     cluster.dial(0, 1);
-    cluster.run_until(|nodes| nodes[0].log().failed_dials.len() == 1);
-    let fault = &cluster.nodes[0].log().failed_dials[0];
+    cluster.run_until(|nodes| nodes[0].engine.failures.len() == 1);
+    let fault = &cluster.nodes[0].engine.failures[0];
     assert!(fault.kind == FaultKind::Resources && fault.message.contains("ulimit -l"), "{fault}");
     cluster.nodes[0].send(out, 50);
-    cluster.run_until(|nodes| nodes[1].link(into).received == 50);
+    cluster.run_until(|nodes| nodes[1].link(into).packets.len() == 50);
 }
 
 #[test]
@@ -248,10 +250,10 @@ fn a_late_event_does_not_fail_the_next_qp_with_that_number() {
 fn both_ends_report_the_service_level_that_the_dial_obtained() {
     let mut cluster = cluster(2);
     for (tos, service_level) in [(0xa0, 5), (0, 0)] {
-        cluster.nodes[0].tos = tos;
+        cluster.nodes[0].engine.tos = Some(tos);
         let (out, into) = cluster.connect(0, 1);
         for link in [cluster.nodes[0].link(out), cluster.nodes[1].link(into)] {
-            assert_eq!(link.info.as_ref().unwrap().service_level, Some(service_level));
+            assert_eq!(link.info.service_level, Some(service_level));
         }
     }
 }
@@ -288,6 +290,6 @@ fn an_ended_listener_refuses_dials_and_its_links_go_on() {
     assert_eq!(server.transport.advertised(), []);
     cluster.dial(0, 1);
     cluster.nodes[0].send(out, 1);
-    cluster.run_until(|it| it[1].link(into).received == 1 && it[0].log().dials.is_empty());
-    assert_eq!(cluster.nodes[0].log().failed_dials[0].kind, FaultKind::NoListener);
+    cluster.run_until(|it| it[1].link(into).packets.len() == 1 && it[0].engine.failures.len() == 1);
+    assert_eq!(cluster.nodes[0].engine.failures[0].kind, FaultKind::NoListener);
 }

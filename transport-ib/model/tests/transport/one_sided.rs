@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use verbline_core::transport::*;
 use verbline_ib_model::{Config, Network, Verb};
 
-use crate::{cluster::Cluster, memory::*};
+use crate::{
+    cluster::{Cluster, Node},
+    memory::*,
+};
 
 const MICROSECOND: Duration = Duration::from_micros(1);
 
@@ -32,7 +35,7 @@ impl Scene {
         Self { local, remote, window, key, out, into, cluster }
     }
 
-    fn submit(&mut self, work: Work) -> usize {
+    fn submit(&mut self, work: Work) -> u64 {
         self.cluster.nodes[0].submit(self.out, work)
     }
 
@@ -55,7 +58,7 @@ fn transfers_and_packets_share_the_slots_of_any_adapter() {
         scene.cluster.nodes[0].send(scene.out, 20_000);
         scene.perform(scene.local.read(scene.key, &[span(0, 0, LEN)])).unwrap();
         assert!(scene.local.bytes(0..LEN) == scene.remote.bytes(0..LEN));
-        let received = scene.cluster.nodes[1].link(scene.into).received;
+        let received = scene.cluster.nodes[1].link(scene.into).packets.len();
         assert!((1..20_000).contains(&received), "one starved the other: {received} packets");
     }
 }
@@ -68,7 +71,7 @@ fn a_packet_waits_for_a_bounded_part_of_a_huge_transfer() {
     for packets in 1..5 {
         scene.cluster.nodes[0].send(scene.out, 1);
         let into = scene.into;
-        let waited = scene.cluster.run_until(|nodes| nodes[1].link(into).received == packets);
+        let waited = scene.cluster.run_until(|nodes| nodes[1].link(into).packets.len() == packets);
         assert!(waited < 800 * MICROSECOND, "{waited:?}");
     }
 }
@@ -98,14 +101,14 @@ fn a_key_works_when_a_later_packet_arrives_though_the_send_queue_was_full() {
     let (out, owner) = (scene.out, &mut scene.cluster.nodes[1]);
     // More binds than slots, behind packets that have taken what they could.
     owner.send(scene.into, 100);
-    let sent = owner.link(scene.into).sent;
+    let sent = owner.sent(scene.into);
     let mut open = |at| owner.open_window(scene.into, scene.remote.view(at..at + 1, Rights::READ));
     let (_, key) = (0..100).map(|at| open(at).unwrap()).last().unwrap();
-    scene.cluster.run_until(|nodes| nodes[0].link(out).received > sent);
+    scene.cluster.run_until(|nodes| nodes[0].link(out).packets.len() > sent);
     assert_eq!(scene.cluster.fabric.audit().bound_windows, 101);
     scene.perform(scene.local.read(key, &[span(0, 0, 1)])).unwrap();
     assert_eq!(scene.local.bytes(0..1), scene.remote.bytes(99..100));
-    scene.cluster.run_until(|nodes| nodes[0].link(out).received == 100);
+    scene.cluster.run_until(|nodes| nodes[0].link(out).packets.len() == 100);
 }
 
 #[test]
@@ -122,7 +125,7 @@ fn windows_are_reused_and_their_keys_are_not_for_a_long_time() {
             owner.open_window(scene.into, scene.remote.view(0..8, Rights::READ)).unwrap();
         assert!(keys.insert(key.key) || opened >= 65_536, "a key came back after {opened}");
         owner.close_window(window);
-        owner.poll();
+        owner.engine.poll();
     }
     assert_eq!(scene.cluster.fabric.audit().memory_windows, 257);
 }
@@ -148,8 +151,8 @@ fn no_adapter_can_reach_memory_once_it_is_given_back() {
 
         let mut waits = vec![(0, token, &scene.local), (1, closing, &scene.remote)];
         while !waits.is_empty() {
-            let is_done = |nodes: &[crate::cluster::Node], node: usize, token: usize| {
-                nodes[node].log().outcomes[token].is_some()
+            let is_done = |nodes: &[Node], node: usize, token: u64| {
+                nodes[node].log().completed.contains_key(&token)
             };
             scene.cluster.run_until(|nodes| waits.iter().any(|it| is_done(nodes, it.0, it.1)));
             for (.., memory) in waits.extract_if(.., |it| is_done(&scene.cluster.nodes, it.0, it.1))

@@ -127,10 +127,8 @@ fn run(seed: u64) -> Counters {
     repair(&mut cluster);
     cluster.run_for(3 * DIAL_TIME);
     for node in &mut cluster.nodes {
-        let links = &node.log().links;
-        assert!(links.values().all(|link| link.closed.is_some() || link.sent == link.wanted));
-        assert!(node.log().outcomes.iter().all(Option::is_some));
-        let open: Vec<LinkId> = links.keys().copied().collect();
+        assert!(node.is_done());
+        let open: Vec<LinkId> = node.log().links.keys().copied().collect();
         open.into_iter().for_each(|link| node.close(link, Close::Drain));
     }
     cluster.run_for(DIAL_TIME);

@@ -9,6 +9,7 @@ mod failures;
 #[path = "../rig/mod.rs"]
 mod rig;
 mod transfers;
+mod windows;
 
 use std::{cell::RefCell, collections::BTreeSet, env, fs};
 
@@ -92,7 +93,9 @@ fn on_soft_roce(case: Case) {
 fn main() {
     let in_lab = env::var_os("VERBLINE_LAB").is_some();
     let mut trials = Vec::new();
-    for &(name, case) in [connections::CASES, transfers::CASES, failures::CASES].concat().iter() {
+    for &(name, case) in
+        [connections::CASES, transfers::CASES, failures::CASES, windows::CASES].concat().iter()
+    {
         let trial = |adapter: &str, run: fn(Case)| {
             Trial::test(format!("{adapter}::{name}"), move || {
                 run(case);
