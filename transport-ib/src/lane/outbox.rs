@@ -101,8 +101,9 @@ impl Outbox {
     /// Posts what there is room for with one doorbell, and has the link wait if more is left.
     #[inline]
     pub(super) fn post(&mut self, mut turn: Turn, windows: &Slab<OpenWindow>) -> io::Result<()> {
-        while !self.changes.is_empty() && turn.pool.budget.take_slot(turn.account, 0) {
-            self.add_change(&mut turn, windows);
+        if !self.changes.is_empty() && (turn.account.is_settled() || !self.awaits_quiet(turn.pool))
+        {
+            self.add_changes(&mut turn, windows);
         }
         while self.changes.is_empty() && self.add_piece(&mut turn).is_some() {}
         turn.signal();
@@ -114,19 +115,30 @@ impl Outbox {
         unsafe { turn.requests.post(turn.qp) }
     }
 
-    fn add_change(&mut self, turn: &mut Turn, windows: &Slab<OpenWindow>) {
+    /// Whether the next change must wait until all that was posted has completed.
+    ///
+    /// When Soft-RoCE sends a packet again it repeats the binds after it, which fail the QP or
+    /// stall it. It holds an invalidation back by itself, and so whatever follows one.
+    pub(super) fn awaits_quiet(&self, pool: &Pool) -> bool {
+        matches!(self.changes.front(), Some(Change::Bind(_))) && pool.queues.device().is_soft_roce()
+    }
+
+    fn add_changes(&mut self, turn: &mut Turn, windows: &Slab<OpenWindow>) {
         let bound = |place: usize| windows[place].bound.as_ref().expect("the link is not released");
-        match self.changes.pop_front() {
-            Some(Change::Bind(place)) => {
-                bound(place).bind(turn.id(), turn.requests);
-                turn.count(0, false);
+        while let Some(change) =
+            self.changes.pop_front_if(|_| turn.pool.budget.take_slot(turn.account, 0))
+        {
+            match change {
+                Change::Bind(place) => {
+                    bound(place).bind(turn.id(), turn.requests);
+                    turn.count(0, false);
+                }
+                Change::Invalidate(place) => {
+                    turn.requests.invalidate(turn.id(), &bound(place).window);
+                    self.awaited.push_back(Awaited::Invalidation(place));
+                    turn.count(0, true);
+                }
             }
-            Some(Change::Invalidate(place)) => {
-                turn.requests.invalidate(turn.id(), &bound(place).window);
-                self.awaited.push_back(Awaited::Invalidation(place));
-                turn.count(0, true);
-            }
-            None => {}
         }
     }
 

@@ -11,6 +11,7 @@ use crate::{SERVER, rig::*, tests};
 pub const TESTS: &[Test] = tests![
     reads_writes_and_atomics_reach_a_window,
     a_peer_reaches_only_what_is_open_to_its_link,
+    a_window_opens_behind_packets_that_are_sent_again,
     a_link_that_ends_in_mid_transfer_returns_its_memory,
 ];
 
@@ -29,7 +30,8 @@ fn on_any_adapter(test: impl FnOnce(&mut Pair, [Arc<dyn Adapter>; 2])) {
     let fabric = Fabric::immediate(Config::default());
     let [mut server, client] = [1, 2].map(|end| {
         let process = fabric.add_host([10, 77, 0, end].into()).spawn();
-        Node::on(Rdma::with_api(process.api(), Options::default()).unwrap())
+        let options = Options { pool_bytes: SMALLEST_POOL, ..Options::default() };
+        Node::on(Rdma::with_api(process.api(), options).unwrap())
     });
     let address = server.listen(SERVER).unwrap();
     run(Pair::between(client, (server, address)));
@@ -149,6 +151,19 @@ fn a_peer_reaches_only_what_is_open_to_its_link() {
         pair.open(remote.view(64..128, Rights::WRITE));
         pair.assert_refused(local.write(revoked, &one_byte));
         assert!([&local, &remote].map(|memory| memory.bytes(0..4096)) == before);
+    });
+}
+
+fn a_window_opens_behind_packets_that_are_sent_again() {
+    on_any_adapter(|pair, [near, _]| {
+        let Pair { client, server, at_client, at_server, .. } = pair;
+        let memory = Memory::new(&*near, 4096, 1);
+        // More than the server has buffers for, and the last ones are unsignalled.
+        assert!((0..22).all(|_| client.engine.send(*at_client, b"ahead", Doorbell::Now)));
+        client.engine.lane.open_window(*at_client, memory.view(0..4096, Rights::READ)).unwrap();
+        run_until([server, client], |[server, _]| server.link(*at_server).packets.len() == 22);
+        server.engine.log.links.get_mut(at_server).unwrap().packets.clear();
+        pair.exchange();
     });
 }
 

@@ -70,7 +70,7 @@ cases! {
         bench.breaks(Rule::Window);
         let refused = |window: &Mw| {
             let outcome = run(&bench.server, bench.connect(OPEN).1, window.bind(0..8, REMOTE));
-            // Linux 6.12 may overwrite the status with that of the flush.
+            // Soft-RoCE may report it as part of the flush.
             let excuse = bench.differs(IBV_WC_MW_BIND_ERR, IBV_WC_WR_FLUSH_ERR);
             assert!([Err(IBV_WC_MW_BIND_ERR), Err(excuse)].contains(&outcome), "{outcome:?}");
         };
@@ -89,12 +89,17 @@ cases! {
         let atomic = |at, operand, swap| {
             let wr = Wr::atomic(bench.client.buffer(0..8), window.remote(at), operand, swap);
             let outcome = run(&bench.client, client, wr);
-            outcome.map(|opcode| (opcode, u64::from_ne_bytes(bench.client.bytes(0..8).try_into().unwrap())))
+            let result = u64::from_ne_bytes(bench.client.bytes(0..8).try_into().unwrap());
+            outcome.map(|opcode| (opcode, result))
         };
         assert_eq!(atomic(64, 9, None), Ok((IBV_WC_FETCH_ADD, WORD)));
         assert_eq!(atomic(64, WORD, Some(1)), Ok((IBV_WC_COMP_SWAP, WORD + 9)));
         assert_eq!(atomic(64, WORD + 9, Some(1)), Ok((IBV_WC_COMP_SWAP, WORD + 9)));
         assert_eq!(bench.server.bytes(64..72), 1u64.to_ne_bytes());
-        assert_eq!(atomic(68, 1, None), Err(IBV_WC_REM_INV_REQ_ERR));
+
+        let misaligned = Wr::atomic(bench.client.buffer(0..8), window.remote(68), 1, None);
+        let outcome = client.qp.post(&[misaligned]).map(|()| bench.client.wc().status);
+        let expected = bench.differs(Ok(IBV_WC_REM_INV_REQ_ERR), Err((Some(0), libc::EINVAL)));
+        assert_eq!(outcome, expected);
     }
 }

@@ -20,7 +20,7 @@ enum State {
     /// Core does not know of it yet.
     Adopted,
     Open,
-    /// Open, but a change of a window waits for a slot, and no packet may overtake it.
+    /// Open, but a change of a window is not posted yet, and no packet may overtake it.
     Fenced,
     /// A post failed. Core hears of it after the packets that are still in the CQ.
     Broken,
@@ -145,7 +145,7 @@ impl Links {
         count
     }
 
-    #[inline]
+    #[inline(always)]
     fn sent(&mut self, pool: &mut Pool, send: SendId) {
         let link = &mut self.links[send.link as usize];
         pool.budget.succeeded(send, &mut link.account);
@@ -166,7 +166,7 @@ impl Links {
             }
             _ => return,
         }
-        // An empty packet is the marker of a peer that drains.
+        // An empty packet is the marker of a peer that waits for its earlier ones to complete.
         if !bytes.is_empty() {
             events.packet(id, bytes);
         }

@@ -79,6 +79,10 @@ impl Links {
         if self.chain.link() == Some(id) {
             self.flush();
         }
+        let link = &self.links[id as usize];
+        if link.state.is_working() && link.outbox.as_ref().is_some_and(|it| it.awaits_quiet(pool)) {
+            self.signal_last_send(pool, id);
+        }
         let link = &mut self.links[id as usize];
         let (true, Some(qp), Some(outbox)) = (link.state.is_working(), &link.qp, &mut link.outbox)
         else {
