@@ -96,19 +96,21 @@ fn spans_are_merged_chained_and_signalled_sparingly() {
 }
 
 #[test]
-fn a_key_works_when_a_later_packet_arrives_though_the_send_queue_was_full() {
-    let mut scene = Scene::new(1, Config::default(), 4096);
-    let (out, owner) = (scene.out, &mut scene.cluster.nodes[1]);
-    // More binds than slots, behind packets that have taken what they could.
-    owner.send(scene.into, 100);
-    let sent = owner.sent(scene.into);
-    let mut open = |at| owner.open_window(scene.into, scene.remote.view(at..at + 1, Rights::READ));
-    let (_, key) = (0..100).map(|at| open(at).unwrap()).last().unwrap();
-    scene.cluster.run_until(|nodes| nodes[0].link(out).packets.len() > sent);
-    assert_eq!(scene.cluster.fabric.audit().bound_windows, 101);
-    scene.perform(scene.local.read(key, &[span(0, 0, 1)])).unwrap();
-    assert_eq!(scene.local.bytes(0..1), scene.remote.bytes(99..100));
-    scene.cluster.run_until(|nodes| nodes[0].link(out).packets.len() == 100);
+fn a_key_works_when_a_later_packet_arrives_though_slots_were_short() {
+    // With the smaller CQ, slots come free that the binds do not get at once.
+    for (max_cqe, delay) in [31, 1 << 20].into_iter().flat_map(|it| (0..20).map(move |n| (it, n))) {
+        let mut scene = Scene::new(delay.into(), Config { max_cqe, ..Config::default() }, 4096);
+        let (out, into, owner) = (scene.out, scene.into, &mut scene.cluster.nodes[1]);
+        owner.send(into, 3);
+        let mut open = |at| owner.open_window(into, scene.remote.view(at..at + 1, Rights::READ));
+        let (_, key) = (0..100).map(|at| open(at).unwrap()).last().unwrap();
+        scene.cluster.run_for(delay * MICROSECOND / 2);
+        scene.cluster.nodes[1].send(into, 1);
+        scene.cluster.run_until(|nodes| nodes[0].link(out).packets.len() == 4);
+        assert_eq!(scene.cluster.fabric.audit().bound_windows, 101);
+        scene.perform(scene.local.read(key, &[span(0, 0, 1)])).unwrap();
+        assert_eq!(scene.local.bytes(0..1), scene.remote.bytes(99..100));
+    }
 }
 
 #[test]
