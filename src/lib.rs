@@ -9,6 +9,8 @@
 
 mod address;
 mod builder;
+mod byte_stream;
+mod handler;
 mod listen;
 mod node;
 
@@ -21,4 +23,13 @@ pub use verbline_core::{
 pub use verbline_rpc::generated;
 pub use verbline_rpc::{CallError, StreamCall, Streaming, Versioned, service};
 
-pub use crate::{builder::Builder, node::Node};
+pub use crate::{
+    builder::Builder,
+    byte_stream::{ByteListener, ByteStream},
+    node::Node,
+};
+
+/// No lock here guards a state that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

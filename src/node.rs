@@ -1,7 +1,7 @@
 //! A process's place in the cluster.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -23,6 +23,7 @@ use crate::{Builder, address::Written, listen::Binder};
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(crate) core: verbline_core::Node,
+    pub(crate) listeners: Arc<crate::byte_stream::Listeners>,
     trusted_network: bool,
     addresses: Arc<Mutex<Vec<String>>>,
 }
@@ -39,7 +40,7 @@ impl Node {
     }
 
     pub(crate) fn new(core: verbline_core::Node, trusted_network: bool) -> Self {
-        Self { core, trusted_network, addresses: Arc::default() }
+        Self { core, listeners: Arc::default(), trusted_network, addresses: Arc::default() }
     }
 
     /// Answers calls to the methods of `service`. A node can serve any number of services.
@@ -132,6 +133,6 @@ impl Node {
     }
 
     fn listening(&self) -> MutexGuard<'_, Vec<String>> {
-        self.addresses.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.addresses)
     }
 }

@@ -1,6 +1,7 @@
 //! What every transport must do, under every driver.
 
 mod admission;
+mod bytes;
 mod calls;
 mod faults;
 mod limits;
@@ -78,6 +79,13 @@ fn main() {
             faults::a_client_that_sends_garbage_harms_no_other,
             faults::a_server_that_sends_garbage_fails_its_calls,
             faults::a_silent_client_is_forgotten;
+        ALL EVERY_DRIVER:
+            bytes::streams_echo_side_by_side,
+            bytes::shutting_down_ends_the_listener_and_fails_the_streams;
+        ALL ONE_DRIVER:
+            bytes::what_was_written_before_a_drop_arrives,
+            bytes::a_half_closed_stream_outlasts_every_timeout,
+            bytes::a_name_has_one_listener_with_a_bounded_backlog;
         ALL OTHER_THREADS:
             calls::a_task_may_block_on_its_calls,
             faults::a_long_handler_is_not_taken_for_dead;
