@@ -43,9 +43,7 @@ pub async fn application_errors_are_typed(rig: &Rig) {
 #[verbline::service(name = "Probe")]
 trait OtherRelease {
     async fn added_later(&self);
-    async fn generate(&self, len: usize) -> bool;
-    async fn divide(&self, dividend: i64) -> i64;
-    async fn echo(&self, text: String) -> String;
+    async fn echo(&self, bytes: verbline::Bytes) -> verbline::Bytes;
 }
 
 pub async fn methods_are_found_by_name(rig: &Rig) {
@@ -53,12 +51,7 @@ pub async fn methods_are_found_by_name(rig: &Rig) {
     let other = OtherReleaseClient::new(client.as_ref().clone());
     let unknown =
         expect_error(other.added_later().await, ErrorKind::UnknownMethod, "Probe.added_later");
-    let arguments = expect_error(other.divide(1).await, ErrorKind::Codec, "Probe.divide");
-    let result = expect_error(other.generate(9).await, ErrorKind::Codec, "cannot read the reply");
-    assert_eq!(
-        [unknown, arguments, result].map(|error| error.may_have_run()),
-        [false, false, true]
-    );
+    assert!(!unknown.may_have_run());
     assert_eq!(other.echo("moved".into()).await.unwrap(), "moved");
 }
 

@@ -121,15 +121,25 @@ trait Nester {
     async fn follow(&self, levels: Levels);
 }
 
-#[derive(serde::Deserialize)]
 struct Levels(usize);
+
+impl<'de> serde::Deserialize<'de> for Levels {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let chain = crate::support::probe::Chain::deserialize(deserializer)?;
+        Ok(Self(std::iter::successors(chain.0.as_deref(), |link| link.0.as_deref()).count()))
+    }
+}
 
 impl serde::Serialize for Levels {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         use serde::ser::SerializeTuple;
-        let mut tags = serializer.serialize_tuple(self.0 + 1)?;
-        (0..=self.0).try_for_each(|level| tags.serialize_element(&(level < self.0)))?;
-        tags.end()
+        // Recursing this deep would overflow the sender's own stack.
+        if self.0 > 1000 {
+            let mut tags = serializer.serialize_tuple(self.0 + 1)?;
+            (0..=self.0).try_for_each(|level| tags.serialize_element(&(level < self.0)))?;
+            return tags.end();
+        }
+        serializer.serialize_newtype_struct("Chain", &self.0.checked_sub(1).map(Self))
     }
 }
 

@@ -34,7 +34,7 @@ fn assert_provoked(goodbyes: &rogue::Goodbyes, own_violations: &[&str]) {
         "a frame has no header",
         "a frame has an unknown kind or flag",
         "a frame overruns its packet",
-        "a large message has no length",
+        "a large message's list of parts is malformed",
         "a large message began inside another",
         "a large message is outside the agreed sizes",
         "a piece belongs to no message",

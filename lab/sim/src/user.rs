@@ -130,11 +130,16 @@ impl User {
         Some(Line { connection, client: ScriptedClient::new(result?.ok()?) })
     }
 
-    async fn call(&self, line: &Line, plan: CallPlan, on_driver: bool) -> bool {
+    async fn call(&self, line: &Line, mut plan: CallPlan, on_driver: bool) -> bool {
+        let timeout = plan.timeout;
+        if let Some(inherited) = verbline::Context::current().and_then(|it| it.deadline()) {
+            let left = inherited.saturating_duration_since(self.recorder.clock.instant());
+            plan.timeout = timeout.min(left);
+        }
         let mut waiting = Waiting::begin(&self.recorder, line.connection, plan, on_driver);
         let call = waiting.call;
         let future = line.client.perform(call, payload(call, false, plan.request_len));
-        let result = self.await_or_drop(future.timeout(plan.timeout), plan.give_up).await;
+        let result = self.await_or_drop(future.timeout(timeout), plan.give_up).await;
         waiting.outcome = outcome_of(&result);
         let Some(Ok(reply)) = result else { return false };
         if reply != payload(call, true, plan.reply_len) {
