@@ -16,8 +16,10 @@ mod node;
 
 pub use bytes::Bytes;
 pub use verbline_core::{
-    Call, Class, ClusterKey, Connection, Context, Error, ErrorKind, Health, Idle, Keyring,
-    Metadata, Service, Stats, Task, TraceContext,
+    Atomics, Call, Class, ClusterKey, Connection, Context, Error, ErrorKind, Frozen, Grant, Health,
+    Idle, Keyring, MemoryHandle, Metadata, Peer, Region, RemoteMemory, Service, SharedRegion,
+    Stats, Task, TraceContext,
+    transport::{Rights, Span},
 };
 #[doc(hidden)]
 pub use verbline_rpc::generated;

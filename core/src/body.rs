@@ -1,10 +1,18 @@
 //! An encoded message whose long byte strings travel beside it, uncopied.
 
-use std::{fmt, mem, ops::Deref, sync::Arc};
+use std::{
+    fmt, mem,
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
-use crate::{buffer::Pool, engine::Mailbox};
+use crate::{
+    buffer::{Pool, append},
+    engine::Mailbox,
+    memory::{protocol::GrantId, staging::Staged, store::Store},
+};
 
 /// The arguments or the result of a call, encoded.
 #[derive(Clone, Default)]
@@ -26,6 +34,23 @@ pub struct Blob {
 pub(crate) enum Data {
     Pooled(Pooled),
     Shared(Bytes),
+    /// Ready to be lent.
+    Placed(Box<Placed>),
+    /// In the sender's memory, under this grant.
+    Lent {
+        id: GrantId,
+        len: usize,
+    },
+    /// Read from there.
+    Staged(Staged),
+}
+
+/// Bytes that nobody writes, and where a peer can be let at them.
+pub(crate) struct Placed {
+    /// Dropped before the bytes, which keep it alive until it can be freed outside the lock.
+    pub(crate) store: Arc<Store>,
+    pub(crate) range: Range<usize>,
+    pub(crate) bytes: Bytes,
 }
 
 /// A buffer that goes back to its pool.
@@ -37,7 +62,17 @@ pub(crate) struct Pooled {
 impl Body {
     /// The number of bytes.
     pub fn size(&self) -> usize {
-        self.head.len() + self.blobs.iter().map(|blob| blob.len()).sum::<usize>()
+        self.head.len() + self.blobs.iter().map(Blob::size).sum::<usize>()
+    }
+
+    /// Puts back the part of the head that travelled as a blob.
+    pub(crate) fn rejoin(&mut self, pool: &Pool) {
+        if let Some(rest) = self.blobs.pop_if(|blob| blob.field == Blob::REST_OF_HEAD) {
+            let mut head = pool.take(self.head.len() + rest.len());
+            head.extend_from_slice(&self.head);
+            append(&mut head, &rest);
+            self.head = head;
+        }
     }
 }
 
@@ -59,12 +94,23 @@ impl Blob {
     /// The blobs of one message.
     pub const MOST: usize = 16;
 
+    /// The field of a blob that continues the head.
+    pub(crate) const REST_OF_HEAD: u32 = u32::MAX;
+
+    pub(crate) fn size(&self) -> usize {
+        if let Data::Lent { len, .. } = self.data { len } else { self.len() }
+    }
+
+    pub(crate) fn loan(&self) -> Option<GrantId> {
+        if let Data::Lent { id, .. } = self.data { Some(id) } else { None }
+    }
+
     /// Which argument it is, counting from 0. A result is field 0.
     pub fn field(&self) -> u32 {
         self.field
     }
 
-    /// The bytes, never copied.
+    /// The bytes, uncopied unless too much registered memory is held this way.
     pub fn into_bytes(self) -> Bytes {
         self.data.into_bytes()
     }
@@ -73,11 +119,7 @@ impl Blob {
     pub fn into_vec(self) -> Vec<u8> {
         match self.data {
             Data::Pooled(mut pooled) => mem::take(&mut pooled.buffer),
-            Data::Shared(bytes) => {
-                let mut copy = Vec::with_capacity(bytes.len());
-                crate::buffer::append(&mut copy, &bytes);
-                copy
-            }
+            other => other.to_vec(),
         }
     }
 }
@@ -95,15 +137,23 @@ impl Data {
         match self {
             Self::Pooled(pooled) => Bytes::from_owner(pooled),
             Self::Shared(bytes) => bytes,
+            Self::Staged(staged) if staged.may_be_kept() => Bytes::from_owner(staged),
+            other => other.to_vec().into(),
         }
+    }
+
+    fn to_vec(&self) -> Vec<u8> {
+        let mut copy = Vec::new();
+        append(&mut copy, self);
+        copy
     }
 }
 
 impl Clone for Data {
     fn clone(&self) -> Self {
         Self::Shared(match self {
-            Self::Pooled(pooled) => Bytes::copy_from_slice(&pooled.buffer),
             Self::Shared(bytes) => bytes.clone(),
+            other => other.to_vec().into(),
         })
     }
 }
@@ -115,6 +165,9 @@ impl Deref for Data {
         match self {
             Self::Pooled(pooled) => &pooled.buffer,
             Self::Shared(bytes) => bytes,
+            Self::Placed(placed) => &placed.bytes,
+            Self::Staged(staged) => staged,
+            Self::Lent { .. } => &[],
         }
     }
 }

@@ -78,16 +78,25 @@ impl Pool {
     }
 }
 
-/// Appends many bytes. Above 2 KiB glibc copies with `rep movsb`, which AMD's Zen 3 runs ten times
-/// slower between addresses that nearly match within a page, as those of two long buffers do.
-pub(crate) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
-    bytes.chunks(2048).for_each(|chunk| buffer.extend_from_slice(chunk));
+/// How much of `len` bytes to copy at a time. Above 2 KiB glibc uses `rep movsb`, which AMD's Zen 3
+/// runs ten times slower between addresses that are not aligned alike.
+#[inline]
+pub(crate) fn copy_step(from: usize, to: usize, len: usize) -> usize {
+    if (from ^ to).is_multiple_of(32) { len.max(1) } else { 2048 }
 }
 
-/// Copies many bytes, as [`append`] does.
-pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+/// Appends many bytes.
+pub(crate) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
+    buffer.reserve(bytes.len());
+    let step = copy_step(bytes.as_ptr().addr(), buffer.as_ptr_range().end.addr(), bytes.len());
+    bytes.chunks(step).for_each(|chunk| buffer.extend_from_slice(chunk));
+}
+
+/// Copies many bytes, as fast wherever they lie.
+pub fn copy(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
-    to.chunks_mut(2048).zip(from.chunks(2048)).for_each(|(to, from)| to.copy_from_slice(from));
+    let step = copy_step(from.as_ptr().addr(), to.as_ptr().addr(), from.len());
+    to.chunks_mut(step).zip(from.chunks(step)).for_each(|(to, from)| to.copy_from_slice(from));
 }
 
 impl Shelves {

@@ -24,6 +24,11 @@ impl Class {
         Self { name: name.into(), priority: 0, tos: None }
     }
 
+    /// What both ends call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// A higher priority is polled first, and lower ones then move one fragment at a time.
     #[must_use]
     pub fn priority(self, priority: i8) -> Self {

@@ -140,6 +140,12 @@ impl Connection {
         }
     }
 
+    /// The node that the connection belongs to.
+    #[doc(hidden)]
+    pub fn node(&self) -> &Node {
+        &self.shared.node
+    }
+
     pub(crate) fn route(&self) -> Option<&dyn Route> {
         match &self.shared.way {
             Way::Routed(route) => Some(&**route),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    Error, Metadata, Pipe, TraceContext,
+    Error, Metadata, Pipe, Request, TraceContext,
     engine::{Caller, Engine, LinkFacts, SLOW_PATH},
     envelope::Envelope,
     settings::LONGEST_TIMEOUT,
@@ -117,6 +117,17 @@ impl Context {
     /// Whether the call was encrypted on its way.
     pub fn is_encrypted(&self) -> bool {
         self.link().encrypted
+    }
+
+    /// The same call, with what middleware has made of its request.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn amended(mut self, request: &Request) -> Self {
+        let details = &mut self.details;
+        let timeout = request.deadline.map(|at| at.saturating_duration_since(details.began));
+        details.timeout = Allowance::Stated(timeout);
+        (details.trace, details.metadata) = (request.trace, request.metadata.clone());
+        self
     }
 
     /// Takes this end of a streaming call's pipe. It must be closed before the handler ends.

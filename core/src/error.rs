@@ -50,6 +50,16 @@ pub enum ErrorKind {
     Rejected,
     /// A stream was cut short.
     Aborted,
+    /// A range lies outside its region or grant.
+    OutOfBounds,
+    /// The grant lacks the right for that operation.
+    NotPermitted,
+    /// An atomic word does not start at a multiple of 8 bytes.
+    Misaligned,
+    /// The grant has ended, or the handle is not one of this connection's.
+    Revoked,
+    /// An adapter's atomic may or may not have been applied.
+    OutcomeUnknown,
     /// A value could not be encoded, or decoded as the expected type.
     Codec,
     /// The handler or task panicked.
@@ -71,7 +81,7 @@ impl Error {
         self.0.kind
     }
 
-    /// Whether the handler may have started. If not, any call is safe to send again.
+    /// Whether the handler or the operation may have started. If not, any call is safe to send again.
     pub fn may_have_run(&self) -> bool {
         self.0.may_have_run
     }

@@ -12,6 +12,12 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 #[derive(Clone, Copy)]
 pub(crate) struct Birthplace(u32);
 
+impl Default for Birthplace {
+    fn default() -> Self {
+        Self::here()
+    }
+}
+
 impl Birthplace {
     pub(crate) fn here() -> Self {
         extern "C" fn in_child() {

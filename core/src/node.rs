@@ -31,6 +31,17 @@ pub type Clock = Arc<dyn Fn() -> Instant + Send + Sync>;
 #[derive(Clone)]
 pub struct Node(Arc<Shared>);
 
+/// Refers to a node without keeping it running.
+#[derive(Clone, Debug)]
+pub struct WeakNode(Weak<Shared>);
+
+impl WeakNode {
+    /// The node, unless its handles and connections are all dropped.
+    pub fn upgrade(&self) -> Option<Node> {
+        self.0.upgrade().map(Node)
+    }
+}
+
 struct Shared {
     settings: Settings,
     engines: Vec<Arc<Engine>>,
@@ -67,6 +78,10 @@ pub struct Stats {
     pub calls_served: usize,
     /// The ends of streaming calls that are not dropped.
     pub streams: usize,
+    /// The grants that it has made, and the large messages that it has lent, until they are shut.
+    pub grants: usize,
+    /// One-sided operations under way, dropped ones included.
+    pub operations: usize,
     /// How often a session has moved to a new link, since the node started.
     pub links_replaced: u64,
 }
@@ -131,6 +146,11 @@ impl Node {
         let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
         *node.0.control_thread.lock().unwrap_or_else(PoisonError::into_inner) = Some(thread);
         Ok(node)
+    }
+
+    /// A reference that does not keep the node running.
+    pub fn downgrade(&self) -> WeakNode {
+        WeakNode(Arc::downgrade(&self.0))
     }
 
     /// What the node was started with.

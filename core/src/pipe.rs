@@ -59,7 +59,7 @@ impl Pipe {
         request: &mut Writer<'_>,
     ) -> Result<Self, Error> {
         let (engine, waiters) = (connection.engine.clone(), Arc::<Waiters>::default());
-        engine.seal(connection.peer, request)?;
+        engine.seal(Some(connection.peer), request)?;
         let index = engine.update_unless_forked(|state| {
             let timeout = whole_call.unwrap_or(connection.timeout()).into();
             state.open_pipe(
@@ -114,7 +114,10 @@ impl Pipe {
 
     /// At the client: takes the handler's reply. It counts as a reader.
     pub fn poll_reply(&self, cx: &mut Context<'_>) -> Poll<Result<Body, Error>> {
-        self.poll(&self.0.waiters.reader, cx, State::take_pipe_reply)
+        self.poll(&self.0.waiters.reader, cx, State::take_pipe_reply).map_ok(|mut body| {
+            body.rejoin(&self.0.engine.pool);
+            body
+        })
     }
 
     /// Closes this end for all its clones. Once they have read what has arrived, they get `why`.

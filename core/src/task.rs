@@ -66,3 +66,16 @@ impl<F: Future> Future for Delivering<F> {
         this.future.poll(cx).map(|output| deliver(output, this.finish))
     }
 }
+
+/// Lets other tasks run. Not tokio's `yield_now`, which never wakes a future that a task blocks on.
+pub async fn yield_once() {
+    let mut yielded = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

@@ -79,6 +79,12 @@ pub(crate) enum FrameKind {
     Data = 7,
     /// Lets a stream send this many more bytes.
     Credit = 8,
+    /// A [`Note`](crate::memory::protocol::Note). These may also lead a packet of small messages.
+    Note = 9,
+    /// Bytes for a grant.
+    Written = 10,
+    /// Bytes that a note has asked for.
+    Fetched = 11,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,9 +99,13 @@ impl<'a> Frame<'a> {
     /// The second byte is for flags that announce extensions. None is defined.
     #[inline]
     pub(crate) fn header(self) -> [u8; HEADER] {
-        debug_assert!(self.body.len() <= usize::from(u16::MAX));
-        (self.kind as u64 | (self.body.len() as u64) << 16 | u64::from(self.call) << 32)
-            .to_le_bytes()
+        Self::header_of(self.kind, self.call, self.body.len())
+    }
+
+    #[inline]
+    pub(crate) fn header_of(kind: FrameKind, call: u32, len: usize) -> [u8; HEADER] {
+        debug_assert!(len <= usize::from(u16::MAX));
+        (kind as u64 | (len as u64) << 16 | u64::from(call) << 32).to_le_bytes()
     }
 
     /// A packet holds the frames of small messages, or others, and never both.
@@ -118,6 +128,9 @@ impl<'a> Frame<'a> {
             6 => FrameKind::Piece,
             7 => FrameKind::Data,
             8 => FrameKind::Credit,
+            9 => FrameKind::Note,
+            10 => FrameKind::Written,
+            11 => FrameKind::Fetched,
             _ => return Err("a frame has an unknown kind or flag"),
         };
         let len = usize::from((word >> 16) as u16);

@@ -171,9 +171,7 @@ impl Link {
         } else {
             let (to_head, to_body) = self.packet(len).split_at_mut(head.len());
             to_head.copy_from_slice(head);
-            // In chunks, for the reason that core's `buffer::append` gives.
-            let chunks = to_body.chunks_mut(2048).zip(body.chunks(2048));
-            chunks.for_each(|(to, from)| to.copy_from_slice(from));
+            verbline_core::transport::copy(to_body, &body);
             self.commit();
         }
     }

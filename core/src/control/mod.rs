@@ -26,11 +26,12 @@ use crate::{
     Error, ErrorKind, Keyring, Method, Settings,
     class::Layout,
     driver::Gate,
-    engine::{Engine, LinkFacts},
+    engine::{Engine, LinkFacts, PeerKey},
     key::random_bytes,
+    memory::protocol::GrantId,
     readiness::{self, Bell},
     session::{Link, TICK},
-    transport::{Address, Fault, FaultKind, HalfOpen, LinkInfo, Ticket, Transport},
+    transport::{Adapter, Address, Fault, FaultKind, HalfOpen, LinkInfo, Ticket, Transport},
 };
 
 /// How late a driver may be before the control thread moves its engine.
@@ -66,6 +67,14 @@ pub(crate) enum Command {
     Unheard {
         method: &'static Method,
         error: Error,
+    },
+    /// Asks for a buffer into which to read a loan.
+    Stage {
+        engine: usize,
+        peer: PeerKey,
+        id: GrantId,
+        len: usize,
+        adapter: Option<Arc<dyn Adapter>>,
     },
     SetKeys(Keyring, oneshot::Sender<()>),
     /// Answered with whether the calls finished by the deadline.
@@ -192,7 +201,10 @@ impl Control {
         }
         if now >= self.next_trim {
             self.next_trim = now + TRIM_PERIOD;
-            self.engines.iter().for_each(|engine| engine.pool.trim());
+            for engine in &self.engines {
+                engine.pool.trim();
+                engine.staging.trim();
+            }
             self.advertised = None;
         }
         let mut next = if self.greetings.is_empty() { self.next_trim } else { self.next_tick };
@@ -232,6 +244,10 @@ impl Control {
             }
             Command::Unheard { method, error } => {
                 tracing::warn!(%method, %error, "a notification failed");
+            }
+            Command::Stage { engine, peer, id, len, adapter } => {
+                let landing = self.engines[engine].staging.take(len, adapter.as_deref());
+                self.engines[engine].update(|state| state.supply_landing(peer, id, landing));
             }
             Command::SetKeys(keys, reply) => {
                 self.settings.keys = keys;
@@ -289,6 +305,7 @@ impl Drop for Control {
                 state.take_lanes()
             });
             drop(lanes);
+            engine.staging.clear();
         }
     }
 }

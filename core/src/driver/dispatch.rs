@@ -69,7 +69,10 @@ impl<'s> Dispatcher<'s> {
     /// Adds the tasks that other threads woke or spawned to `ready`.
     pub(super) fn collect_mail(&mut self, ready: &mut Vec<u32>) {
         let before = ready.len();
-        let spawned = self.engine.mailbox.collect(ready);
+        let (spawned, returned) = self.engine.mailbox.collect(ready);
+        returned
+            .into_iter()
+            .for_each(|(lender, id)| self.engine.state.lock().return_loan(lender, id));
         ready[before..].iter().for_each(|&task| self.tasks.rearm(task));
         ready.extend(spawned.into_iter().map(|future| self.tasks.insert(Work::Spawned(future))));
     }
@@ -155,13 +158,14 @@ impl<'s> Dispatcher<'s> {
     }
 
     #[inline(never)]
-    fn start_or_hold(&mut self, caller: Caller, body: Body, pace: Pace, scope: &Scope) {
+    fn start_or_hold(&mut self, caller: Caller, mut body: Body, pace: Pace, scope: &Scope) {
         if let Some(held) = self.held.get_mut(&caller.peer) {
             return held.push_back((caller, body));
         }
         if body.head.is_empty() {
             return self.answer_cancelled(caller);
         }
+        body.rejoin(&self.engine.pool);
         self.blobs = body.blobs;
         self.start_any(caller, &body.head, pace, scope);
         self.blobs.clear();

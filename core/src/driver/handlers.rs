@@ -180,7 +180,7 @@ impl<'s> Dispatcher<'s> {
 
     #[inline(never)]
     fn reply_at_length(&mut self, caller: Caller, method: usize, pace: Pace) {
-        if self.engine.seal(caller.peer, &mut self.reply).is_err() {
+        if self.engine.seal(Some(caller.peer), &mut self.reply).is_err() {
             return self.fail_handler(caller, method, HandlerError::Reply(EncodeError::TooLarge));
         }
         let congested = match self.reply.whole() {

@@ -160,6 +160,8 @@ impl State {
         let hub = &mut self.hub;
         let peer = &mut hub.peers[index as usize];
         (peer.facts, peer.lane, peer.fault) = (Some(Arc::new(facts)), link.lane, None);
+        peer.reach = info.reach.clone();
+        peer.memory().into_iter().for_each(|memory| memory.handle_new_link());
         peer.reconsider_fast_path();
         if let Err(violation) = peer.session.attach(link, info, peer_received, !peer.is_client) {
             let error = Error::garbage(violation);

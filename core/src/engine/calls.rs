@@ -202,6 +202,10 @@ impl Calls {
         self.wanted -= 1;
     }
 
+    pub(super) fn sent_to_peer(&mut self, peer: u32) -> Vec<u32> {
+        (0..self.slots.len() as u32).filter(|&call| self.sent_to(peer, call).is_some()).collect()
+    }
+
     /// Fails and settles every call to `peer`.
     pub(super) fn fail_all(&mut self, peer: u32, error: &Error, inbox: &mut Inbox) {
         for call in 0..self.slots.len() as u32 {

@@ -129,6 +129,7 @@ impl State {
         if !session.is_established() {
             return;
         }
+        let mut large = Vec::new();
         for queue in [queued_large, queued_small] {
             while let Some(&call) = queue.front() {
                 let slot = hub.calls.slot(call);
@@ -140,7 +141,7 @@ impl State {
                 } else if session.window.try_enter(slot.weight) {
                     slot.stage = Stage::Sent;
                     if slot.weight.is_large() {
-                        session.send_large(call, slot.take_body(), &hub.pool);
+                        large.push((call, slot.take_body()));
                     } else {
                         let frame = Frame { kind: FrameKind::Request, call, body: &slot.body };
                         session.send_whole(&mut self.lanes, frame, Pace::Batched);
@@ -153,6 +154,7 @@ impl State {
             }
         }
         hub.peers[index as usize].reconsider_fast_path();
+        large.into_iter().for_each(|(call, body)| self.send_large(index, call, body));
     }
 
     /// Lets go of a call whose future was dropped, and returns its waker.
@@ -188,9 +190,8 @@ impl State {
     pub(super) fn expire_calls(&mut self, now: Instant) {
         for (call, timeout) in self.hub.calls.sweep(now) {
             let slot = self.hub.calls.slot(call);
-            let sent = slot.stage == Stage::Sent;
             let cause = match self.hub.peers[slot.peer as usize].session.is_established() {
-                _ if sent => "the server is slow, stopped or cut off",
+                _ if slot.stage != Stage::Queued => "the peer is slow, stopped or cut off",
                 true => {
                     "it was never sent, since the server is at max_concurrent_calls or the \
                          limit of large requests"

@@ -15,6 +15,8 @@ impl State {
         stats.clients += hub.clients.len();
         stats.links += self.open_links();
         stats.calls_made += hub.calls.in_use();
+        stats.grants += hub.memory.grants();
+        stats.operations += hub.memory.ops();
         stats.streams += hub.pipes.len();
         stats.links_replaced += hub.resumed;
         let clients = hub.peers.iter().filter(|(_, peer)| peer.is_client);
@@ -30,7 +32,7 @@ impl State {
         for links in &hub.links {
             *metrics.traffic.entry(links.scheme).or_default() += links.traffic;
         }
-        metrics.calls_made += hub.calls.opened;
+        metrics.calls_made += hub.calls.opened - hub.memory.started;
         metrics.latency += &hub.calls.watches.latencies;
         metrics.reconnects += hub.resumed + hub.redialled;
         add_counts(&mut metrics.failures, &hub.failures);

@@ -11,7 +11,7 @@ use crate::{
     Error, ErrorKind,
     control::Command,
     session::{Link, goodbye},
-    transport::{Close, Fault, FaultKind},
+    transport::{Close, Fault, FaultKind, Reach},
     wire::PacketKind,
 };
 
@@ -26,7 +26,9 @@ impl Hub {
 
     /// Closes the peer's link, if it has one, and leaves the session as it is.
     pub(super) fn drop_link(&mut self, index: u32, last: Vec<u8>) {
-        if let Some(link) = self.peers[index as usize].session.channel.detach() {
+        let peer = &mut self.peers[index as usize];
+        peer.reach = Reach::Messages;
+        if let Some(link) = peer.session.channel.detach() {
             self.close_link(link, last);
         }
     }
@@ -60,6 +62,7 @@ impl Hub {
         }
         if let Some(extras) = peer.extras.take() {
             self.close_pipes(extras.pipes, error);
+            extras.memory.into_iter().for_each(|memory| self.end_memory(index, *memory, error));
         }
         let peer = &mut self.peers[index as usize];
         if peer.is_client {
@@ -71,21 +74,39 @@ impl Hub {
             self.peers.remove(index as usize);
             return;
         }
-        if unanswered || peer.has_queued_calls() {
-            self.calls.fail_all(index, error, &mut self.inbox);
-        }
+        let waits = unanswered || peer.has_queued_calls();
         (peer.queued_small, peer.queued_large) = Default::default();
         peer.reconsider_fast_path();
         peer.epoch = peer.epoch.wrapping_add(1);
         peer.fault = None;
+        if unanswered && error.kind() != ErrorKind::Closed {
+            self.calls
+                .sent_to_peer(index)
+                .into_iter()
+                .for_each(|call| self.note_unheard(call, error));
+        }
+        if waits {
+            self.calls.fail_all(index, error, &mut self.inbox);
+        }
+    }
+
+    /// Counts and logs the failure of `call`, if it is a notification whose sender has gone on.
+    pub(super) fn note_unheard(&mut self, call: u32, error: &Error) {
+        let is_unheard = !self.calls.slot(call).is_pending();
+        if let Some(method) = self.calls.watches.notification(call).filter(|_| is_unheard) {
+            *self.failures.entry((method.name(), error.kind())).or_default() += 1;
+            if !mem::replace(&mut self.complained, true) {
+                self.control.post(Command::Unheard { method, error: error.clone() });
+            }
+        }
     }
 
     /// Ends the session of a client that has all its answers.
     pub(super) fn see_off_if_idle(&mut self, index: u32) {
-        let peer = &self.peers[index as usize];
-        let session = &peer.session;
-        let is_idle = session.window.unanswered() == 0 && !session.needs_flush();
-        if peer.is_client && is_idle && session.channel.is_writable() {
+        let peer = &mut self.peers[index as usize];
+        let has_loans = peer.memory().is_some_and(|memory| memory.has_loans());
+        let is_idle = peer.session.window.unanswered() == 0 && !peer.needs_flush() && !has_loans;
+        if peer.is_client && is_idle && peer.session.channel.is_writable() {
             self.drop_link(index, goodbye(PacketKind::Drained, ""));
             self.end_session(index, &Error::closed(), "");
         }
@@ -128,5 +149,6 @@ impl State {
             self.hub.end_session(index, &Error::closed(), "its node shut down");
         }
         self.flush();
+        self.hub.abandon_grants();
     }
 }

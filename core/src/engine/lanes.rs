@@ -3,8 +3,9 @@
 use super::{State, peers::LinkSlot, receive::Arrivals};
 use crate::{Class, Traffic};
 
-/// How much of a large message one flush sends, which bounds how long it holds the engine.
-const PIECES_PER_FLUSH: usize = 8;
+/// How much of a large message one flush sends, which bounds how long it holds the engine. On TCP
+/// this is 1 MiB with its head, in one system call.
+const PIECES_PER_FLUSH: usize = 18;
 /// An urgent lane that has data can keep the others from being polled this many times in a row.
 const POLLS_DEFERRED: u32 = 8;
 /// A poll that makes a system call takes as long as this many that do not.

@@ -15,6 +15,9 @@ use std::{
 
 use atomic_waker::AtomicWaker;
 
+use super::PeerKey;
+use crate::{fork::Birthplace, memory::protocol::GrantId};
+
 pub(crate) type Spawned = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Wakes a driver, and holds the tasks that it should poll or adopt.
@@ -23,12 +26,14 @@ pub struct Mailbox {
     raised: AtomicBool,
     sleeper: AtomicWaker,
     mail: Mutex<Mail>,
+    birthplace: Birthplace,
 }
 
 #[derive(Default)]
 struct Mail {
     ready: Vec<u32>,
     spawned: Vec<Spawned>,
+    returned: Vec<(PeerKey, GrantId)>,
     closed: bool,
 }
 
@@ -71,16 +76,26 @@ impl Mailbox {
 
     /// Has the driver drop `value`.
     pub(crate) fn discard(&self, value: impl Send + 'static) {
-        self.spawn(Box::pin(async move { drop(value) }));
+        if !self.birthplace.is_elsewhere() {
+            self.spawn(Box::pin(async move { drop(value) }));
+        }
     }
 
-    /// Adds the woken tasks to `ready`, and returns the new ones.
-    pub(crate) fn collect(&self, ready: &mut Vec<u32>) -> Vec<Spawned> {
+    /// Has the driver give a peer its bytes back.
+    pub(crate) fn return_loan(&self, lender: PeerKey, id: GrantId) {
+        if !self.birthplace.is_elsewhere() {
+            self.mail().returned.push((lender, id));
+            self.raise();
+        }
+    }
+
+    /// Adds the woken tasks to `ready`, and returns the new ones and the loans to return.
+    pub(crate) fn collect(&self, ready: &mut Vec<u32>) -> (Vec<Spawned>, Vec<(PeerKey, GrantId)>) {
         // Pairs with the release store in `raise`.
         self.raised.swap(false, Acquire);
         let mut mail = self.mail();
         ready.append(&mut mail.ready);
-        mem::take(&mut mail.spawned)
+        (mem::take(&mut mail.spawned), mem::take(&mut mail.returned))
     }
 
     /// Refuses further tasks, and returns those that never started.

@@ -13,9 +13,11 @@ mod facts;
 mod inbox;
 mod lanes;
 mod mailbox;
+mod memory;
 mod peers;
 mod pipes;
 mod receive;
+mod sealing;
 mod server;
 mod slot;
 mod state;
@@ -33,9 +35,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
-
-use self::lanes::Links;
 pub use self::mailbox::Mailbox;
 pub(crate) use self::{
     admit::{Binding, Plan},
@@ -43,21 +42,24 @@ pub(crate) use self::{
     facts::LinkFacts,
     inbox::{Caller, Inbox, Notice},
     mailbox::Spawned,
+    memory::{Job, Purpose, Way},
     peers::PeerKey,
     slot::{SLOW_PATH, Timeout},
     state::{Parking, State},
     waiting::TIME_SLICE,
 };
+use self::{lanes::Links, memory::Memory};
 use crate::{
-    Clock, Error, Idle, Settings, Writer,
-    body::{Data, FreedByDriver},
+    Clock, Error, Idle, Settings,
     buffer::Pool,
     control::Postbox,
     fork::Birthplace,
+    key::random_bytes,
     lock::BiasedLock,
+    memory::{staging::Staging, store::Store},
     readiness,
     session::TICK,
-    transport::Lane,
+    transport::{Adapter, Lane},
     wire::FRAMING_ALLOWANCE,
 };
 
@@ -65,6 +67,8 @@ pub(crate) struct Engine {
     pub(crate) state: BiasedLock<State>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) staging: Arc<Staging>,
+    pub(crate) call_timeout: Duration,
     pub(crate) birthplace: Birthplace,
     pub(crate) idle: Idle,
     pub(crate) clock: Clock,
@@ -87,18 +91,23 @@ impl Engine {
             (clock(), Arc::new(Pool::new(settings.max_message_size + FRAMING_ALLOWANCE)));
         let of_class = |class| schemes.iter().map(move |scheme| Links::new(scheme, class));
         let links = settings.classes.iter().flat_map(of_class).collect();
+        let (mailbox, staging) = (Arc::<Mailbox>::default(), Arc::<Staging>::default());
+        let memory =
+            Memory::new(u64::from_le_bytes(random_bytes()?), mailbox.clone(), staging.clone());
         Ok(Self {
             readiness: readiness::any_of(lanes.iter().map(|lane| lane.fd()))?,
             state: BiasedLock::new(State::new(
                 index,
                 (lanes, links),
                 settings,
-                pool.clone(),
+                (pool.clone(), memory),
                 control,
                 clock.clone(),
             )),
             pool,
-            mailbox: Arc::default(),
+            mailbox,
+            staging,
+            call_timeout: settings.call_timeout,
             birthplace: Birthplace::here(),
             idle: settings.idle,
             clock,
@@ -131,21 +140,22 @@ impl Engine {
         &self,
         change: impl FnOnce(&mut State) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        if self.birthplace.is_elsewhere() { Err(Error::forked()) } else { self.update(change) }
+        self.check_process().and_then(|()| self.update(change))
     }
 
-    /// Ends a message for `peer`, and does the work on its blobs that must not hold the lock.
-    pub(crate) fn seal(&self, _peer: PeerKey, message: &mut Writer<'_>) -> Result<(), Error> {
-        if self.birthplace.is_elsewhere() {
-            return Err(Error::forked());
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
+        if self.birthplace.is_elsewhere() { Err(Error::forked()) } else { Ok(()) }
+    }
+
+    /// Pins a user's region. If that fails, it moves in messages.
+    pub(crate) fn register(&self, store: &Store, adapter: &dyn Adapter) {
+        let Some(reason) = store.register(adapter) else { return };
+        self.staging.clear();
+        store.register(adapter);
+        if store.registration(adapter).is_none() {
+            let bytes = store.pages.size();
+            tracing::warn!(bytes, reason, "a region is not registered, so it moves in messages");
         }
-        let large = message.seal().map_err(|_| request_too_large(self.pool.longest_body()))?;
-        for blob in large.into_iter().flat_map(|body| &mut body.blobs) {
-            if let Data::Shared(bytes) = &mut blob.data {
-                *bytes = Bytes::from_owner(FreedByDriver(mem::take(bytes), self.mailbox.clone()));
-            }
-        }
-        Ok(())
     }
 
     /// Ends every session, for want of a driver.

@@ -13,6 +13,7 @@ use super::{
     calls::Calls,
     inbox::Inbox,
     lanes::Links,
+    memory::{Memory, PeerMemory},
     pipes::{PeerPipes, PipeState},
 };
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
     buffer::Pool,
     control::{Command, Postbox},
     session::{Link, Session, Terms},
-    transport::{Close, Fault},
+    transport::{Close, Fault, Reach, WindowId},
 };
 
 /// Names a peer, and never the one that later takes its place.
@@ -46,6 +47,8 @@ pub(super) struct Peer {
     /// Of the latest link.
     pub(super) facts: Option<Arc<LinkFacts>>,
     pub(super) lane: usize,
+    /// Of the link, while there is one.
+    pub(super) reach: Reach,
     /// Why there is no link.
     pub(super) fault: Option<Box<Fault>>,
     pub(super) extras: Option<Box<Extras>>,
@@ -71,8 +74,9 @@ pub(super) struct Peer {
 #[derive(Default)]
 pub(super) struct Extras {
     pub(super) pipes: PeerPipes,
-    /// Whether streams or large messages go first in the next flush.
-    pub(super) pipes_first: bool,
+    pub(super) memory: Option<Box<PeerMemory>>,
+    /// Which kind of traffic went first in the last flush.
+    pub(super) turn: u8,
     /// The notifications that wait for the link to take them.
     pub(super) notifications: Vec<u32>,
 }
@@ -98,6 +102,7 @@ pub(super) enum Owner {
 pub(super) enum Chore {
     SendUnsent(Link),
     Close(Link, Close),
+    CloseWindow { lane: usize, window: WindowId, slot: u32 },
     RankLanes,
 }
 
@@ -119,6 +124,7 @@ pub(super) struct Hub {
     pub(super) unflushed: Vec<u32>,
     pub(super) chores: Vec<Chore>,
     pub(super) pipes: Slab<PipeState>,
+    pub(super) memory: Memory,
     /// Clients that have gone, whose requests may still be in the inbox.
     pub(super) departed: BTreeMap<PeerKey, Option<Arc<LinkFacts>>>,
     pub(super) draining: bool,
@@ -137,6 +143,12 @@ impl PeerKey {
     #[inline(always)]
     pub(super) fn find(self, peers: &mut Slab<Peer>) -> Option<&mut Peer> {
         peers.get_mut(self.index as usize).filter(|peer| peer.generation == self.generation)
+    }
+}
+
+impl Extras {
+    fn needs_flush(&self) -> bool {
+        self.pipes.are_waiting() || self.memory.as_ref().is_some_and(|memory| memory.needs_flush())
     }
 }
 
@@ -164,7 +176,7 @@ impl Peer {
     pub(super) fn needs_flush(&self) -> bool {
         self.session.needs_flush()
             || self.has_queued_calls()
-            || self.extras.as_ref().is_some_and(|extras| extras.pipes.are_waiting())
+            || self.extras.as_ref().is_some_and(|extras| extras.needs_flush())
     }
 
     pub(super) fn reconsider_fast_path(&mut self) {
@@ -183,7 +195,7 @@ impl Hub {
         engine: usize,
         links: Vec<Links>,
         terms: Terms,
-        pool: Arc<Pool>,
+        (pool, memory): (Arc<Pool>, Memory),
         control: Postbox,
         clock: Clock,
     ) -> Self {
@@ -200,6 +212,7 @@ impl Hub {
             unflushed: Vec::new(),
             chores: Vec::new(),
             pipes: Slab::new(),
+            memory,
             departed: BTreeMap::new(),
             draining: false,
             resumed: 0,

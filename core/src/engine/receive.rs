@@ -17,7 +17,7 @@ use crate::{
 
 /// Each end of a handshake sends two packets.
 const HANDSHAKE_PACKETS: u8 = 2;
-const NOT_CALLED: Violation = "it answered a call that was not made";
+pub(super) const NOT_CALLED: Violation = "it answered a call that was not made";
 
 pub(super) struct Arrivals<'a> {
     pub(super) hub: &'a mut Hub,
@@ -94,6 +94,11 @@ impl Events for Arrivals<'_> {
             Owner::Nobody => {}
         }
     }
+
+    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
+        self.any_data = true;
+        self.hub.handle_completion(token, outcome);
+    }
 }
 
 impl Hub {
@@ -134,7 +139,7 @@ impl Hub {
     }
 
     #[cold]
-    fn handle_violation(&mut self, index: u32, violation: Violation) {
+    pub(super) fn handle_violation(&mut self, index: u32, violation: Violation) {
         let reason = format!("it found this node breaking the protocol: {violation}");
         self.end_session(index, &Error::garbage(violation), &reason);
     }
@@ -172,6 +177,7 @@ impl Hub {
                 if let Some(left) = peer.cancels_allowed.checked_sub(1) {
                     peer.cancels_allowed = left;
                     notices.push(Notice::Cancel(key, frame.call));
+                    peer.memory().into_iter().for_each(|memory| memory.cancel_pull(frame.call));
                 }
             } else {
                 return Err("a client sent a frame that is not for a server");
@@ -213,13 +219,8 @@ impl Hub {
             return Err("a server sent a frame that is not for a client");
         }
         let error = read_failure(body)?;
-        let is_unheard = !self.calls.sent_to(index, call).ok_or(NOT_CALLED)?.is_pending();
-        if let Some(method) = self.calls.watches.notification(call).filter(|_| is_unheard) {
-            *self.failures.entry((method.name(), error.kind())).or_default() += 1;
-            if !mem::replace(&mut self.complained, true) {
-                self.control.post(Command::Unheard { method, error: error.clone() });
-            }
-        }
+        self.calls.sent_to(index, call).ok_or(NOT_CALLED)?;
+        self.note_unheard(call, &error);
         self.conclude_call(index, call, Err(error))
     }
 
@@ -241,6 +242,16 @@ impl Hub {
             (frame, frames) = Frame::split(frames)?;
             match frame.kind {
                 FrameKind::Data | FrameKind::Credit => self.handle_pipe_frame(index, frame)?,
+                FrameKind::Note if !frames.is_empty() && !Frame::travel_apart(frames) => {
+                    self.handle_memory_frame(index, frame)?;
+                    return match self.peers[index as usize].is_client {
+                        true => self.handle_requests(index, frames),
+                        false => self.handle_answers(index, frames),
+                    };
+                }
+                FrameKind::Note | FrameKind::Written | FrameKind::Fetched => {
+                    self.handle_memory_frame(index, frame)?;
+                }
                 _ => self.handle_piece(index, frame)?,
             }
         }
@@ -250,13 +261,25 @@ impl Hub {
     fn handle_piece(&mut self, index: u32, frame: Frame<'_>) -> Result<(), Violation> {
         let peer = &mut self.peers[index as usize];
         let Some(body) = peer.session.assemble(frame, &self.pool)? else { return Ok(()) };
-        if !peer.is_client {
-            return self.conclude_call(index, frame.call, Ok(body));
+        let weight = peer.is_client.then(|| Weight::of(body.size()));
+        weight.map(|weight| peer.admit_request(weight)).transpose()?;
+        if body.blobs.iter().any(|blob| blob.loan().is_some()) {
+            return self.pull(index, frame.call, weight, body);
         }
-        let (key, weight) = (peer.key(index), Weight::of(body.size()));
-        peer.admit_request(weight)?;
-        let caller = Caller { peer: key, call: frame.call, weight };
-        self.inbox.notices.push(Notice::LargeRequest(caller, body));
+        self.deliver_large(index, frame.call, weight, body)
+    }
+
+    /// Hands on a whole request, which has a `weight`, or a whole reply.
+    pub(super) fn deliver_large(
+        &mut self,
+        index: u32,
+        call: u32,
+        weight: Option<Weight>,
+        body: Body,
+    ) -> Result<(), Violation> {
+        let Some(weight) = weight else { return self.conclude_call(index, call, Ok(body)) };
+        let peer = self.peers[index as usize].key(index);
+        self.inbox.notices.push(Notice::LargeRequest(Caller { peer, call, weight }, body));
         Ok(())
     }
 }

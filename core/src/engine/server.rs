@@ -43,8 +43,9 @@ impl State {
             return self.refuse_reply(caller, longest_body);
         }
         peer.session.window.leave(caller.weight);
-        peer.session.send_large(caller.call, body, &self.hub.pool);
-        peer.note_backlog(caller.peer.index, &mut self.hub.unflushed)
+        self.send_large(caller.peer.index, caller.call, body);
+        self.hub.peers[caller.peer.index as usize]
+            .note_backlog(caller.peer.index, &mut self.hub.unflushed)
     }
 
     #[cold]

@@ -66,6 +66,8 @@ pub(super) enum Stage {
     Settled,
     Queued,
     Sent,
+    /// It is a one-sided operation, which has a slot for its waiter and its timeout.
+    Working,
 }
 
 /// What the future has to do with a call.

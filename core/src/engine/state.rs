@@ -9,6 +9,7 @@ use std::{
 use super::{
     inbox::Inbox,
     lanes::Links,
+    memory::Memory,
     peers::{Chore, Hub},
     receive::Arrivals,
     waiting::Solitude,
@@ -57,13 +58,13 @@ impl State {
         engine: usize,
         (lanes, links): (Vec<Box<dyn Lane>>, Vec<Links>),
         settings: &Settings,
-        pool: Arc<Pool>,
+        stores: (Arc<Pool>, Memory),
         control: Postbox,
         clock: Clock,
     ) -> Self {
         Self {
             last_tick: clock(),
-            hub: Hub::new(engine, links, Terms::of(settings), pool, control, clock),
+            hub: Hub::new(engine, links, Terms::of(settings), stores, control, clock),
             lanes,
             live_lanes: Vec::new(),
             polls_deferred: 0,
@@ -98,6 +99,7 @@ impl State {
     fn flush_peers(&mut self) {
         let mut unflushed = mem::take(&mut self.hub.unflushed);
         unflushed.retain(|&index| self.flush_peer(index));
+        debug_assert!(self.hub.unflushed.is_empty(), "a peer's flush concerns no other peer");
         self.hub.unflushed = unflushed;
         if !self.hub.chores.is_empty() {
             self.do_chores();
@@ -108,6 +110,8 @@ impl State {
     /// Returns whether the peer has more to send at once.
     fn flush_peer(&mut self, index: u32) -> bool {
         let Some(peer) = self.hub.peers.get_mut(index as usize) else { return false };
+        // A newcomer may have taken the place of the peer that was listed.
+        peer.unflushed = true;
         if !peer.is_client && peer.has_queued_calls() {
             self.send_queued_calls(index);
         }
@@ -117,7 +121,8 @@ impl State {
             None => peer.session.flush(&mut self.lanes, pieces),
             Some(_) => self.flush_with_extras(index, pieces),
         };
-        let peer = &mut self.hub.peers[index as usize];
+        // Its memory may have shown it to be breaking the protocol.
+        let Some(peer) = self.hub.peers.get_mut(index as usize) else { return false };
         peer.unflushed = more;
         if peer.congested {
             peer.relieve_congestion(index, &mut self.hub.inbox);
@@ -128,21 +133,28 @@ impl State {
         more
     }
 
-    /// Streams and large messages take turns to go first, so that neither starves the other.
+    /// Large messages, streams and emulated operations take turns to go first, so that none starves.
     #[inline(never)]
     fn flush_with_extras(&mut self, index: u32, pieces: usize) -> bool {
-        let extras = self.hub.peers[index as usize].extras.as_mut().expect("the caller checked");
-        let pipes_first = extras.pipes.are_waiting() && !extras.pipes_first;
-        extras.pipes_first = pipes_first;
-        let mut more = pipes_first && self.flush_pipes(index, pieces);
-        more |= self.hub.peers[index as usize].session.flush(&mut self.lanes, pieces);
-        more |= !pipes_first && self.flush_pipes(index, pieces);
+        self.advance_memory(index);
+        let extras = self.hub.peers.get_mut(index as usize).and_then(|peer| peer.extras.as_mut());
+        let Some(extras) = extras else { return false };
+        extras.turn = (extras.turn + 1) % 3;
+        let mut more = false;
+        for turn in extras.turn..extras.turn + 3 {
+            more |= match turn % 3 {
+                0 => self.hub.peers[index as usize].session.flush(&mut self.lanes, pieces),
+                1 => self.flush_pipes(index, pieces),
+                _ => self.flush_emulation(index, pieces),
+            };
+        }
         self.release_notifications(index);
         more
     }
 
     #[cold]
     fn do_chores(&mut self) {
+        let mut links_changed = false;
         for chore in mem::take(&mut self.hub.chores) {
             match chore {
                 Chore::SendUnsent(link) => self.send_unsent(link),
@@ -152,10 +164,17 @@ impl State {
                     self.hub.links[link.lane].open -= 1;
                     self.lanes[link.lane].close(link.id, how);
                 }
+                Chore::CloseWindow { lane, window, slot } => {
+                    self.close_window(lane, window, slot);
+                    continue;
+                }
                 Chore::RankLanes => {}
             }
+            links_changed = true;
         }
-        self.rank_lanes();
+        if links_changed {
+            self.rank_lanes();
+        }
     }
 
     pub(super) fn send_unsent(&mut self, link: Link) {
@@ -217,14 +236,18 @@ impl State {
             let reason = format!("it heard nothing from this node for {timeout:?}");
             hub.end_session(index, &Error::new(ErrorKind::PeerLost, message), &reason);
         }
-        hub.calls.shrink_if_idle();
+        if hub.pipes.is_empty() {
+            hub.calls.shrink_if_idle();
+        }
         hub.complained = false;
+        hub.tick_memory(elapsed);
     }
 
     /// Whether anything can arrive that somebody is waiting for.
     #[inline]
     pub(crate) fn expects_traffic(&self) -> bool {
-        self.hub.calls.unsettled > 0 || !self.hub.clients.is_empty() || self.hub.greeting > 0
+        let Hub { calls, clients, greeting, memory, .. } = &self.hub;
+        calls.unsettled > 0 || !clients.is_empty() || greeting + memory.peers > 0
     }
 
     /// Records that the driver is about to sleep, unless there is work.

@@ -142,10 +142,11 @@ impl Engine {
         cx: &mut Context<'_>,
         number: &mut impl Numbering,
     ) -> Result<bool, Error> {
-        self.seal(peer, request)?;
-        let mut state = self.lock_unless_forked().ok_or_else(Error::forked)?;
-        let calls = &mut state.hub.calls;
+        // Nothing is borrowed from the sender of a notification, which may be gone by then.
         let notifies = method.kind() == MethodKind::Notification;
+        self.seal((!notifies).then_some(peer), request)?;
+        let mut state = self.lock_here()?;
+        let calls = &mut state.hub.calls;
         let sample = if notifies { None } else { calls.watches.sample(calls.opened) };
         let call = state.send_or_queue_call(peer.index, request, timeout)?;
         number.note(call);
@@ -182,7 +183,11 @@ impl Engine {
             let slot = state.hub.calls.slot(call);
             if !slot.is_pending() {
                 let body = state.hub.calls.borrow_reply(call);
-                return Poll::Ready(body.map(|body| Reply { engine: self, call, body }));
+                drop(state);
+                return Poll::Ready(body.map(|mut body| {
+                    body.rejoin(&self.pool);
+                    Reply { engine: self, call, body }
+                }));
             }
             let _dropped_after_the_lock = slot.forget_waiter();
             if !self.wait(state, call, cx) {
@@ -199,6 +204,22 @@ impl Engine {
         }
     }
 
+    /// Locks, unless this process is a fork.
+    pub(crate) fn lock_here(&self) -> Result<Guard<'_, State>, Error> {
+        self.lock_unless_forked().ok_or_else(Error::forked)
+    }
+
+    /// As [`update`](Self::update), but what it stages may wait to share a packet.
+    pub(crate) fn stage<R>(
+        &self,
+        change: impl FnOnce(&mut State) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let mut state = self.lock_here()?;
+        let result = change(&mut state);
+        self.unlock_and_rouse(state);
+        result
+    }
+
     /// A fork clears the bias, so only the slow way in has to check for one.
     #[inline(always)]
     fn lock_unless_forked(&self) -> Option<Guard<'_, State>> {
@@ -208,7 +229,12 @@ impl Engine {
     }
 
     /// Waits for a pending call that has no waiter, and returns whether it has ended.
-    fn wait(&self, mut state: Guard<'_, State>, call: u32, cx: &mut Context<'_>) -> bool {
+    pub(super) fn wait(
+        &self,
+        mut state: Guard<'_, State>,
+        call: u32,
+        cx: &mut Context<'_>,
+    ) -> bool {
         let Some(task) = Running::now().task_of(self, cx.waker()) else {
             return self.wait_elsewhere(state, call, cx);
         };

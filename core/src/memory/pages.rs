@@ -2,8 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::{
+    hint::black_box,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::{self, NonNull},
+    sync::atomic::AtomicU64,
 };
 
 use rustix::{
@@ -12,40 +15,95 @@ use rustix::{
     mm::{self, Advice, MapFlags, ProtFlags},
 };
 
-use crate::Error;
+use crate::{Error, fork::Birthplace};
 
 /// With these, no process can cut the memory short and make another's access raise SIGBUS.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+const HUGE_PAGE: usize = 2 << 20;
 
-/// Zeroed or adopted memory that stays in place until it is dropped.
+/// Memory that stays in place until it is dropped.
 pub struct Pages {
     start: NonNull<u8>,
     len: usize,
-    file: Option<OwnedFd>,
+    backing: Backing,
 }
 
-// SAFETY: the memory belongs to no thread, and safe code gets only its address.
+enum Backing {
+    /// A forked child lacks the mapping.
+    Mapping {
+        file: Option<OwnedFd>,
+        birthplace: Birthplace,
+    },
+    Heap(#[expect(dead_code, reason = "reached through `start`")] Vec<u8>),
+}
+
+// SAFETY: the memory belongs to no thread, and safe code reaches it only by atomics and `copy`.
 unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
 
 impl Pages {
-    /// Page-aligned zeroed memory of at least one byte.
+    /// At least `len` zeroed bytes from the start of a page, which another process can map.
     pub fn allocate(len: usize) -> Result<Self, Error> {
-        let failed = |cause: Errno| Error::system("allocate a region", cause);
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = fs::memfd_create("verbline-region", flags).map_err(failed)?;
-        fs::ftruncate(&file, len as u64).map_err(failed)?;
-        fs::fcntl_add_seals(&file, SEALS).map_err(failed)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
-        let start = NonNull::new(start.map_err(failed)?.cast()).expect("mmap never gives 0");
-        let pages = Self { start, len, file: Some(file) };
-        // SAFETY: the range is ours, and a forked child is refused the use of it.
-        unsafe { mm::madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork) }
-            .map_err(failed)?;
+        // Mapping fails unless the system has that many huge pages set aside.
+        let huge = len.checked_next_multiple_of(HUGE_PAGE).filter(|_| len >= HUGE_PAGE);
+        let huge = huge
+            .and_then(|len| Self::in_file(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB).ok());
+        huge.map_or_else(|| Self::allocate_plain(len).map(Self::wishing_for_huge_pages), Ok)
+    }
+
+    /// The same in small pages, for memory of which little is touched.
+    pub(crate) fn allocate_plain(len: usize) -> Result<Self, Error> {
+        Self::in_file(len.max(1), MemfdFlags::empty()).map_err(unallocated(len))
+    }
+
+    fn in_file(len: usize, flags: MemfdFlags) -> Result<Self, Errno> {
+        let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = fs::memfd_create("verbline-region", flags)?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SEALS)?;
+        let mut pages = Self::map(len, Some(file.as_fd()))?;
+        pages.backing = Backing::Mapping { file: Some(file), birthplace: Birthplace::here() };
         Ok(pages)
+    }
+
+    /// The same for this process alone, which takes no descriptor.
+    pub(crate) fn private(len: usize) -> Result<Self, Error> {
+        Self::map(len, None).map(Self::wishing_for_huge_pages).map_err(unallocated(len))
+    }
+
+    /// Maps a peer's file.
+    pub(crate) fn open(file: OwnedFd) -> Option<Self> {
+        fs::fcntl_get_seals(&file).ok().filter(|seals| seals.contains(SEALS))?;
+        Self::map(fs::fstat(&file).ok()?.st_size as usize, Some(file.as_fd())).ok()
+    }
+
+    pub(crate) fn adopt(mut bytes: Vec<u8>) -> Self {
+        let start = NonNull::new(bytes.as_mut_ptr()).expect("a vector's pointer is never null");
+        Self { start, len: bytes.len(), backing: Backing::Heap(bytes) }
+    }
+
+    fn map(len: usize, file: Option<BorrowedFd<'_>>) -> Result<Self, Errno> {
+        let (anywhere, access) = (ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start = unsafe {
+            match file {
+                Some(file) => mm::mmap(anywhere, len, access, MapFlags::SHARED, file, 0),
+                None => mm::mmap_anonymous(anywhere, len, access, MapFlags::PRIVATE),
+            }
+        }?;
+        let backing = Backing::Mapping { file: None, birthplace: Birthplace::here() };
+        let pages =
+            Self { start: NonNull::new(start.cast()).expect("mmap never gives 0"), len, backing };
+        // SAFETY: the range is ours, and `at` keeps a forked child from using it.
+        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
+        Ok(pages)
+    }
+
+    fn wishing_for_huge_pages(self) -> Self {
+        // SAFETY: the range is ours, and keeps its contents. A kernel without them refuses.
+        _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
+        self
     }
 
     /// The first byte. It is aligned to a page unless the memory was adopted from the user.
@@ -60,13 +118,113 @@ impl Pages {
 
     /// The file behind the memory, which another process can map.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(AsFd::as_fd)
+        let Backing::Mapping { file, .. } = &self.backing else { return None };
+        file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Asks for the pages to lie on a NUMA node, and moves those that do not. It is only a wish.
+    pub(crate) fn prefer_node(&self, node: u32) {
+        const MOVE: libc::c_uint = 1 << 1;
+        let (Backing::Mapping { .. }, Some(nodes)) = (&self.backing, 1_u64.checked_shl(node))
+        else {
+            return;
+        };
+        let (start, preferred) = (self.start.as_ptr(), libc::MPOL_PREFERRED);
+        // SAFETY: the range is ours, and keeps its address and contents. The kernel reads one bit
+        // fewer than it is told.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                self.len,
+                preferred,
+                &raw const nodes,
+                65_usize,
+                MOVE,
+            )
+        };
+    }
+
+    /// The address of `range`, which must be within bounds.
+    #[inline]
+    pub(crate) fn at(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len);
+        assert!(!self.is_inherited(), "a region belongs to the parent process, and not to a fork");
+        self.start.as_ptr().wrapping_add(range.start)
+    }
+
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        let word = self.at(&(offset..offset + size_of::<u64>())).cast::<u64>();
+        assert!(word.is_aligned());
+        // SAFETY: the word is aligned and mapped for as long as `self` lives, and any bits are
+        // valid. No caller has lent it as a slice.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// Copies out bytes that others may be changing.
+    #[inline]
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: both ranges are valid, and a slice that is borrowed mutably overlaps nothing.
+        unsafe { copy(self.at(&(offset..offset + into.len())), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Appends `range` to `to`.
+    pub(crate) fn append_to(&self, range: Range<usize>, to: &mut Vec<u8>) {
+        to.reserve(range.len());
+        // SAFETY: the vector has room for the bytes, which are initialised before they count.
+        unsafe {
+            copy(self.at(&range), to.as_mut_ptr().add(to.len()), range.len());
+            to.set_len(to.len() + range.len());
+        }
+    }
+
+    /// Copies in bytes that others may be reading or changing.
+    #[inline]
+    pub(crate) fn write(&self, offset: usize, from: &[u8]) {
+        // SAFETY: both ranges are valid, and no caller writes a range that is lent as a slice.
+        unsafe { copy(from.as_ptr(), self.at(&(offset..offset + from.len())), from.len()) }
+    }
+
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        matches!(self.backing, Backing::Mapping { birthplace, .. } if birthplace.is_elsewhere())
+    }
+}
+
+/// Copies through a call that the compiler cannot see into. It can then assume nothing of the
+/// bytes, and a race gives each of them one of the values that were written, as atomics would.
+///
+/// # Safety
+///
+/// Both ranges must be valid, and must not overlap.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    let memcpy = black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
+    let step = crate::buffer::copy_step(from.addr(), to.addr(), len);
+    for at in (0..len).step_by(step) {
+        // SAFETY: this is a part of the caller's ranges.
+        unsafe { memcpy(to.add(at).cast(), from.add(at).cast(), step.min(len - at)) };
+    }
+}
+
+fn unallocated(len: usize) -> impl Fn(Errno) -> Error {
+    move |cause| {
+        let error = Error::system(&format!("allocate a region of {len} bytes"), cause);
+        match cause {
+            Errno::MFILE => {
+                error.context("each region takes a descriptor, so split a few large ones")
+            }
+            _ => error,
+        }
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and every borrow of it has ended.
-        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        if matches!(self.backing, Backing::Mapping { .. }) && !self.is_inherited() {
+            // SAFETY: this is the range that was mapped, and every borrow of it has ended.
+            _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
     }
 }

@@ -6,6 +6,7 @@ use crate::{
     Blob, Body,
     body::{Data, Pooled},
     buffer::{Pool, append},
+    memory::protocol::GrantId,
     wire::{Frame, LONGEST_WHOLE, Violation},
 };
 
@@ -16,16 +17,25 @@ pub(crate) struct Assembly(Option<Box<Partial>>);
 struct Partial {
     call: u32,
     body: Body,
-    /// The length of the head, and then of each blob.
+    /// The bytes that come in pieces, of the head and then of each blob.
     lengths: arrayvec::ArrayVec<usize, { Blob::MOST + 1 }>,
     /// The part that the next piece belongs to.
     part: usize,
 }
 
-/// The body of a begin frame: the head's length, and each blob's field and length.
+/// How a begin frame describes a blob: its field, its length, and its loan or 0.
+const BLOB: usize = 16;
+
+/// The body of a begin frame: the head's length, and then each blob.
 pub(super) fn announce(head: &[u8], blobs: &[Blob], to: &mut impl Extend<u8>) {
-    let blobs = blobs.iter().flat_map(|blob| [blob.field, blob.len() as u32]);
-    to.extend([head.len() as u32].into_iter().chain(blobs).flat_map(u32::to_le_bytes));
+    to.extend((head.len() as u32).to_le_bytes());
+    for blob in blobs {
+        let loan = blob.loan().map_or(0, |id| id.0);
+        to.extend(
+            (u128::from(blob.field) | (blob.size() as u128) << 32 | u128::from(loan) << 64)
+                .to_le_bytes(),
+        );
+    }
 }
 
 impl Assembly {
@@ -40,23 +50,26 @@ impl Assembly {
         }
         let malformed = "a large message's list of parts is malformed";
         let (head, blobs) = frame.body.split_first_chunk().ok_or(malformed)?;
-        let (blobs, []) = blobs.as_chunks::<8>() else { return Err(malformed) };
-        let head = u32::from_le_bytes(*head) as usize;
-        let blobs = blobs.iter().map(|blob| u64::from_le_bytes(*blob));
-        let blobs = blobs.map(|blob| (blob as u32, (blob >> 32) as usize));
+        let (blobs, []) = blobs.as_chunks::<BLOB>() else { return Err(malformed) };
         if blobs.len() > Blob::MOST {
             return Err(malformed);
         }
-        let blobs: arrayvec::ArrayVec<_, { Blob::MOST }> = blobs.collect();
-        let len = head + blobs.iter().map(|(_, len)| len).sum::<usize>();
-        let has_short_part = head == 0 || blobs.iter().any(|&(_, len)| len < Blob::SHORTEST);
+        let head = u32::from_le_bytes(*head) as usize;
+        let blobs = blobs.iter().map(|blob| u128::from_le_bytes(*blob));
+        let blobs =
+            blobs.map(|blob| (blob as u32, (blob >> 32) as u32 as usize, (blob >> 64) as u64));
+        let len = head + blobs.clone().map(|(_, len, _)| len).sum::<usize>();
+        let has_short_part = head == 0 || blobs.clone().any(|(_, len, _)| len < Blob::SHORTEST);
         if len <= LONGEST_WHOLE || len > limit || has_short_part {
             return Err("a large message is outside the agreed sizes");
         }
-        let lengths = [head].into_iter().chain(blobs.iter().map(|&(_, len)| len)).collect();
-        let blob =
-            |(field, len)| Blob { field, data: Data::Pooled(Pooled::new(pool.take(len), pool)) };
-        let body = Body { head: pool.take(head), blobs: blobs.into_iter().map(blob).collect() };
+        let in_pieces = blobs.clone().map(|(_, len, loan)| if loan == 0 { len } else { 0 });
+        let lengths = [head].into_iter().chain(in_pieces).collect();
+        let blob = |(field, len, loan)| match loan {
+            0 => Blob { field, data: Data::Pooled(Pooled::new(pool.take(len), pool)) },
+            id => Blob { field, data: Data::Lent { id: GrantId(id), len } },
+        };
+        let body = Body { head: pool.take(head), blobs: blobs.map(blob).collect() };
         self.0 = Some(Box::new(Partial { call: frame.call, body, lengths, part: 0 }));
         Ok(())
     }
@@ -68,14 +81,17 @@ impl Assembly {
         let buffer = match partial.part.checked_sub(1).map(|at| &mut partial.body.blobs[at].data) {
             None => &mut partial.body.head,
             Some(Data::Pooled(pooled)) => &mut pooled.buffer,
-            Some(Data::Shared(_)) => unreachable!("only pooled blobs come in pieces"),
+            Some(_) => unreachable!("only pooled blobs come in pieces"),
         };
         let missing = partial.lengths[partial.part] - buffer.len();
         if piece.body.len() > missing {
             return Err("a piece overruns its message");
         }
         append(buffer, piece.body);
-        partial.part += usize::from(piece.body.len() == missing);
+        if piece.body.len() == missing {
+            let later = &partial.lengths[partial.part + 1..];
+            partial.part += 1 + later.iter().take_while(|&&len| len == 0).count();
+        }
         Ok(self.0.take_if(|partial| partial.part == partial.lengths.len()).map(|whole| whole.body))
     }
 }

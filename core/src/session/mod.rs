@@ -137,6 +137,28 @@ impl Session {
             && self.channel.send(lanes, &frame.header(), frame.body, Doorbell::Later)
     }
 
+    /// Sends frames in a packet of their own after any small messages, or gives them back.
+    pub(crate) fn send_packet(
+        &mut self,
+        lanes: &mut Lanes,
+        frames: Vec<u8>,
+        pool: &Arc<Pool>,
+    ) -> Result<(), Vec<u8>> {
+        let channel = &mut self.channel;
+        let sent = frames.is_empty()
+            || self.outbound.flush_small(channel, lanes)
+                && channel.send(lanes, &[], &frames, Doorbell::Later);
+        if !sent {
+            return Err(frames);
+        }
+        pool.give(frames);
+        Ok(())
+    }
+
+    pub(crate) fn stage_ahead(&mut self, lanes: &mut Lanes, note: Frame<'_>) {
+        self.outbound.stage_ahead(&mut self.channel, lanes, note);
+    }
+
     /// Sends or stages a frame, and returns whether it is on its way.
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, lanes: &mut Lanes, frame: Frame<'_>, pace: Pace) -> bool {

@@ -114,6 +114,23 @@ impl Outbound {
         body.copy_from_slice(frame.body);
     }
 
+    /// Stages a note, which goes only after other notes in a packet.
+    pub(super) fn stage_ahead(
+        &mut self,
+        channel: &mut Channel,
+        lanes: &mut Lanes,
+        frame: Frame<'_>,
+    ) {
+        let mut staged = self.staged();
+        while let Ok((Frame { kind: FrameKind::Note, .. }, rest)) = Frame::split(staged) {
+            staged = rest;
+        }
+        if !staged.is_empty() {
+            self.start_packet(channel, lanes);
+        }
+        self.stage(channel, lanes, frame);
+    }
+
     #[inline(never)]
     fn start_packet(&mut self, channel: &mut Channel, lanes: &mut Lanes) -> &mut Staged {
         if !self.send_staged(channel, lanes, Doorbell::Now) {
@@ -138,7 +155,7 @@ impl Outbound {
     }
 
     pub(super) fn queue_large(&mut self, call: u32, body: Body, pool: &Arc<Pool>) {
-        self.backlog += body.size();
+        self.backlog += body.head.len() + body.blobs.iter().map(|blob| blob.len()).sum::<usize>();
         let mut part = Data::Pooled(Pooled::new(body.head, pool));
         if part.len() > LONGEST_COPIED_HEAD {
             part = Data::Shared(part.into_bytes());
@@ -183,8 +200,8 @@ impl Outbound {
         let piece = Frame { kind: FrameKind::Piece, call, body: &large.part[start..end] };
         head.extend(piece.header());
         let sent = match &large.part {
-            Data::Pooled(_) => channel.send(lanes, &head, piece.body, Doorbell::Later),
             Data::Shared(bytes) => channel.send_shared(lanes, &head, bytes, start..end),
+            _ => channel.send(lanes, &head, piece.body, Doorbell::Later),
         };
         if !sent {
             return false;
@@ -194,6 +211,7 @@ impl Outbound {
         if end < large.part.len() {
             return true;
         }
+        large.rest.retain(|blob| blob.loan().is_none());
         if let Some(blob) = large.rest.pop_front() {
             (large.part, large.sent) = (blob.data, Some(0));
         } else if mem::take(&mut large.cancel_after) {

@@ -72,6 +72,15 @@ impl Rights {
     }
 }
 
+impl fmt::Display for Rights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [(self.read, "reads"), (self.write, "writes"), (self.atomic, "atomics")];
+        let held: Vec<_> =
+            all.into_iter().filter_map(|(held, name)| held.then_some(name)).collect();
+        if held.is_empty() { f.write_str("nothing") } else { f.write_str(&held.join(" and ")) }
+    }
+}
+
 impl std::ops::BitOr for Rights {
     type Output = Self;
 
@@ -120,15 +129,15 @@ pub struct View {
 /// One contiguous part of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// Where it starts in the local pages.
+    /// Where it starts in the local memory.
     pub local: usize,
-    /// Where it starts in the peer's window.
+    /// Where it starts in the peer's grant.
     pub remote: u64,
-    /// Its length. Not 0.
+    /// Its length.
     pub len: usize,
 }
 
-/// One-sided work on a peer's window. Core has checked its bounds and rights.
+/// One-sided work on a peer's window. Core has checked its bounds and rights, and no span is empty.
 #[expect(missing_docs)]
 pub enum Work {
     /// Copies each span from the window to `local`.

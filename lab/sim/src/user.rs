@@ -133,7 +133,7 @@ impl User {
     async fn call(&self, line: &Line, mut plan: CallPlan, on_driver: bool) -> bool {
         let timeout = plan.timeout;
         if let Some(inherited) = verbline::Context::current().and_then(|it| it.deadline()) {
-            let left = inherited.saturating_duration_since(self.recorder.clock.instant());
+            let left = inherited.saturating_duration_since(self.recorder.clock.read());
             plan.timeout = timeout.min(left);
         }
         let mut waiting = Waiting::begin(&self.recorder, line.connection, plan, on_driver);
