@@ -37,7 +37,7 @@ impl Connection {
             method.id()?;
             let (Envelope { timeout, trace, metadata }, _) = self.envelope(method, options)?;
             let deadline = timeout.map(|timeout| (self.engine.clock)() + timeout);
-            Ok(Request { method, deadline, trace, metadata, body: self.encode(encode)? })
+            Ok(Request { deadline, trace, metadata, ..Request::new(method, self.encode(encode)?) })
         };
         build().map_err(|error| self.blame(error, method))
     }

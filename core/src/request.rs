@@ -1,6 +1,7 @@
 //! Calls as values, which middleware can inspect, delay, repeat and send elsewhere.
 
 use std::{
+    any::Any,
     future::poll_fn,
     pin::Pin,
     sync::Arc,
@@ -35,6 +36,9 @@ pub struct Request {
     pub metadata: Metadata,
     /// The arguments.
     pub body: Body,
+    /// State of middleware that follows the request and its clones. It is not sent.
+    #[doc(hidden)]
+    pub attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// The outcome of a [`Request`]: the encoded result, or the stream that the server has accepted.
@@ -63,7 +67,14 @@ impl From<Body> for Response {
 impl Request {
     /// A request with no deadline of its own, and so its connection's timeout.
     pub fn new(method: &'static Method, body: Body) -> Self {
-        Self { method, deadline: None, trace: None, metadata: Metadata::default(), body }
+        Self {
+            method,
+            deadline: None,
+            trace: None,
+            metadata: Metadata::default(),
+            body,
+            attachment: None,
+        }
     }
 
     /// Runs the request's handler in `service`, as a node would.
