@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     engine::{Binding, Engine, LinkFacts},
+    error::peer_text,
     key::random_bytes,
     session::Link,
     transport::{Exposure, LinkInfo, LinkKeys, Purpose, Ticket},
@@ -117,11 +118,13 @@ impl Control {
 
     fn answer_join(&mut self, greeting: &mut Greeting, join: &Join) -> Result<(), Error> {
         let refused = |why: String| Err(Error::new(ErrorKind::Refused, why));
+        greeting.handshake.check_key(&self.settings.keys)?;
         if join.node.is_some_and(|node| node != self.id) {
             return refused("another node answers at that address".into());
         }
         if *join.class != **self.class_of(greeting) {
-            return refused(format!("the server has no traffic class {:.64?}", join.class));
+            let name = peer_text(join.class.as_bytes());
+            return refused(format!("the server has no traffic class `{name:.64}`"));
         }
         let (link, probe) = (greeting.link, greeting.info.probe);
         if join.wish != Wish::ThisLink {
@@ -130,6 +133,8 @@ impl Control {
                 let answer = Answer::Elsewhere { node: self.id, addresses };
                 let answer = greeting.handshake.seal(&answer, probe)?;
                 self.engine(greeting).update(|state| state.dismiss(link, answer));
+                // Otherwise every second turn would go to an enquiry, and never to a session.
+                self.accepted = self.accepted.saturating_sub(1);
                 return Ok(());
             }
         }

@@ -27,7 +27,7 @@ const DRAINING: u8 = 4;
 #[derive(Default)]
 pub(super) struct Handshake {
     cipher: Cipher,
-    key_name: Option<Arc<str>>,
+    key: Option<(Arc<str>, ClusterKey)>,
 }
 
 #[derive(Default)]
@@ -41,15 +41,23 @@ enum Cipher {
 impl Handshake {
     /// The name of the key in use.
     pub(super) fn key_name(&self) -> Option<Arc<str>> {
-        self.key_name.clone()
+        self.key.as_ref().map(|(name, _)| name.clone())
+    }
+
+    /// Fails if the key of the hellos has since been taken from `keys`.
+    pub(super) fn check_key(&self, keys: &Keyring) -> Result<(), Error> {
+        let is_held = |(_, key): &(_, ClusterKey)| keys.named().iter().any(|(_, it)| it == key);
+        self.key.as_ref().is_none_or(is_held).then_some(()).ok_or_else(wrong_key)
     }
 
     /// Returns the client's hello.
     pub(super) fn begin(&mut self, keys: &Keyring) -> Result<Vec<u8>, Error> {
-        let Some((name, key)) = keys.named().first() else { return Ok(packet(OPEN_HELLO, &[])) };
+        let Some(named @ (_, key)) = keys.named().first() else {
+            return Ok(packet(OPEN_HELLO, &[]));
+        };
         let mut state = noise(key, true)?;
         let hello = write_hello(&mut state);
-        (self.cipher, self.key_name) = (Cipher::Proving(Box::new(state)), Some(name.clone()));
+        (self.cipher, self.key) = (Cipher::Proving(Box::new(state)), Some(named.clone()));
         hello
     }
 
@@ -59,11 +67,11 @@ impl Handshake {
             return Ok(packet(OPEN_HELLO, &[]));
         };
         // Trying each key costs a few hashes, and keeps their names off the wire.
-        for (name, key) in keys.named() {
+        for named @ (_, key) in keys.named() {
             let mut state = noise(key, false)?;
             if state.read_message(proof, &mut []).is_ok() {
                 let hello = write_hello(&mut state);
-                (self.cipher, self.key_name) = (proven(state)?, Some(name.clone()));
+                (self.cipher, self.key) = (proven(state)?, Some(named.clone()));
                 return hello;
             }
         }
@@ -72,7 +80,7 @@ impl Handshake {
 
     /// Reads the server's hello.
     pub(super) fn conclude(&mut self, hello: &[u8]) -> Result<(), Error> {
-        let proof = read_hello(hello, self.key_name.is_some())?;
+        let proof = read_hello(hello, self.key.is_some())?;
         if let (Some(proof), Cipher::Proving(mut state)) = (proof, mem::take(&mut self.cipher)) {
             state.read_message(proof, &mut []).map_err(|_| wrong_key())?;
             self.cipher = proven(*state)?;
@@ -214,6 +222,16 @@ mod tests {
         let both = keyring(&[&ours, &other]);
         assert_eq!(run(&keys[2], &both).unwrap().1.as_deref(), Some("second"));
         assert!(run(&keyring(&[&third, &ours]), &both).is_err());
+    }
+
+    #[test]
+    fn a_key_that_is_withdrawn_after_the_hellos_admits_nobody() {
+        let [old, new] = [(); 2].map(|()| ClusterKey::generate().unwrap());
+        let (mut server, hello) =
+            (Handshake::default(), Handshake::default().begin(&keyring(&[&old])));
+        server.answer(&keyring(&[&old]), &hello.unwrap()).unwrap();
+        server.check_key(&keyring(&[&new, &old])).unwrap();
+        assert_eq!(server.check_key(&keyring(&[&new])).unwrap_err().kind(), ErrorKind::Refused);
     }
 
     #[test]

@@ -245,10 +245,4 @@ impl Hub {
         self.greeting += usize::from(matches!(owner, Owner::Control(_)));
         self.greeting -= usize::from(matches!(old, Owner::Control(_)));
     }
-
-    /// The streaming calls that this engine has made and not dropped.
-    pub(super) fn open_streams(&self) -> usize {
-        let servers = self.peers.iter().filter(|(_, peer)| !peer.is_client);
-        servers.filter_map(|(_, peer)| Some(peer.extras.as_ref()?.pipes.len())).sum()
-    }
 }

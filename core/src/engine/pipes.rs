@@ -68,10 +68,6 @@ pub(super) struct PeerPipes {
 }
 
 impl PeerPipes {
-    pub(super) fn len(&self) -> usize {
-        self.by_call.len()
-    }
-
     pub(super) fn are_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -138,6 +134,12 @@ impl Hub {
             self.pipes[ousted as usize].cut_off(why, &mut self.inbox);
         }
         index
+    }
+
+    /// The streaming calls that this engine has made and that are still running.
+    pub(super) fn open_streams(&mut self) -> usize {
+        let own = self.pipes.iter().filter(|(_, pipe)| pipe.owns_call);
+        own.filter(|(_, pipe)| self.calls.slot(pipe.call).is_pending()).count()
     }
 
     pub(super) fn close_pipes(&mut self, pipes: PeerPipes, why: &Error) {
