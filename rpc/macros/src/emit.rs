@@ -1,6 +1,6 @@
 //! Writes the trait, the client and the server of a service.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Group, Span, TokenStream, TokenTree};
 use quote::{format_ident, quote, quote_spanned};
 use syn::{Attribute, Ident, ItemTrait, TraitItem, parse_quote, spanned::Spanned};
 
@@ -43,8 +43,8 @@ struct Returned {
 impl Returned {
     fn of(Method { output, fallible, downloads, .. }: &Method<'_>) -> Self {
         let outcome = quote_spanned!(output.span()=> <#output as ::verbline::generated::Outcome>);
-        let part = |name| quote_spanned!(output.span()=> #outcome::#name);
-        let (ok, error) = (part(quote!(Ok)), part(quote!(Err)));
+        let ok = quote_spanned!(output.span()=> #outcome::Ok);
+        let error = quote_spanned!(output.span()=> #outcome::Err);
         let ok = if *fallible { ok } else { quote!(#output) };
         let item = downloads.then(|| item_of(&ok));
         Self { ok, error: fallible.then_some(error), item }
@@ -123,6 +123,7 @@ fn client_method(method: &Method<'_>) -> TokenStream {
         (Some(item), Some(error)) => quote!(FallibleDownload::<_, (#item, #error)>),
     };
     let exchange = quote!(#rt::#exchange(#fields, ::core::marker::PhantomData));
+    let sent_error = error.clone();
     let error = error.map_or(quote!(#rt::Error), |error| quote!(#rt::CallError<#error>));
     let result = quote!(::core::result::Result<#ok, #error>);
     let (described, description) = (local("VERBLINE_METHOD"), description(method));
@@ -141,7 +142,7 @@ fn client_method(method: &Method<'_>) -> TokenStream {
     // Puts the error for a type that cannot be sent on that type.
     let values = method.values().map(|(_, ty)| quote!(#ty));
     let types = values.chain(method.upload().map(|(_, ty)| item_of(ty)));
-    let types = types.chain([item.unwrap_or(quote!(#output))]);
+    let types = types.chain([item.unwrap_or(ok)]).chain(sent_error);
     let bounds = types.map(|ty| quote_spanned!(ty.span()=> #ty: ::verbline::generated::Message));
     quote! {
         #(#attributes)*
@@ -229,12 +230,26 @@ fn server_arm(service: &Ident, method: &Method<'_>) -> TokenStream {
         false => quote!(|#result| ::core::result::Result::Ok(#field)),
     };
     let fields = fields(&arguments);
+    let handler = shown_at(name.span(), quote!(#rt::handler(move |#fields| #run, #to_wire)));
     quote! {
         #wire_name => {
             let #implementation = &*self.0;
-            #rt::handler(move |#fields| #run, #to_wire)
+            #handler
         }
     }
+}
+
+/// Makes errors in `tokens` point at `place`, and not at the attribute. Names resolve as before.
+fn shown_at(place: Span, tokens: TokenStream) -> TokenStream {
+    let moved = |mut token: TokenTree| {
+        let span = token.span().located_at(place);
+        if let TokenTree::Group(group) = &token {
+            token = Group::new(group.delimiter(), shown_at(place, group.stream())).into();
+        }
+        token.set_span(span);
+        token
+    };
+    tokens.into_iter().map(moved).collect()
 }
 
 fn local(name: &str) -> Ident {

@@ -56,13 +56,13 @@ impl Inflow {
         loop {
             if let Some((length, rest)) = self.bytes[self.decoded..].split_first_chunk() {
                 let length = u32::from_le_bytes(*length) as usize;
-                if let Some(item) = rest.get(..length) {
+                if length > self.pipe.longest_message() {
+                    return Poll::Ready(Err(too_large()));
+                } else if let Some(item) = rest.get(..length) {
                     self.decoded += LENGTH + length;
                     return Poll::Ready(
                         decode(item).map(|Field(item)| Some(item)).map_err(unreadable),
                     );
-                } else if length > self.pipe.longest_message() {
-                    return Poll::Ready(Err(too_large()));
                 }
             }
             if !ready!(self.poll_more(cx))? {
