@@ -1,12 +1,23 @@
 //! What every transport must do, under every driver.
 
 mod admission;
+mod blobs;
 mod bytes;
 mod calls;
+mod classes;
+mod context;
 mod faults;
+mod keys;
 mod limits;
+mod macro_errors;
+mod notifications;
+mod shutdown;
+mod stream_endings;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod tcp;
+mod upgrades;
 
 use libtest_mimic::{Arguments, Trial};
 use support::rig::{Drive, Medium, Rig, in_lab};
@@ -18,6 +29,7 @@ const BETWEEN_PROCESSES: &[Medium] = &[Medium::Shm, Medium::Tcp, Medium::SoftRoc
 const RESUMABLE: &[Medium] = &[Medium::Model, Medium::SoftRoce];
 /// On RDMA, credits stop a client that reads nothing from sending much.
 const SHARED_MEMORY: &[Medium] = &[Medium::Shm];
+const TCP: &[Medium] = &[Medium::Tcp];
 
 const EVERY_DRIVER: &[Drive] = &[Drive::OneThread, Drive::Workers, Drive::Pinned];
 /// For cases that block a driver, which must not be on the test's own thread.
@@ -48,7 +60,7 @@ fn combinations(media: &[Medium], drives: &[Drive]) -> Vec<(Medium, Drive)> {
 
 fn main() {
     support::process::serve_if_asked();
-    let trials: Vec<Trial> = trials! {
+    let mut trials: Vec<Trial> = trials! {
         ALL EVERY_DRIVER:
             calls::sizes_around_every_threshold,
             calls::application_errors_are_typed,
@@ -61,6 +73,10 @@ fn main() {
             calls::dropping_a_call_drops_the_handler,
             calls::busy_polling_and_sleeping_nodes_talk,
             limits::calls_beyond_the_window_wait,
+            streams::two_streams_hold_a_dialogue,
+            stream_endings::dropping_either_end_stops_the_other,
+            context::nested_calls_inherit_the_deadline_and_the_trace,
+            context::no_handler_sees_the_context_of_another,
             faults::shutting_down_fails_the_calls_at_both_ends,
             faults::a_client_follows_a_restarted_server;
         ALL ONE_DRIVER:
@@ -72,6 +88,41 @@ fn main() {
             limits::large_requests_beyond_the_window_wait,
             limits::a_client_that_reads_nothing_cannot_fill_the_server,
             limits::deep_nesting_is_refused,
+            streams::items_keep_their_order_and_content,
+            streams::an_unread_stream_holds_back_only_its_own_source,
+            streams::a_typed_error_comes_in_place_of_a_stream,
+            streams::a_received_stream_can_be_sent_on,
+            streams::many_streams_share_a_link_with_large_messages,
+            stream_endings::a_failing_source_or_handler_ends_with_an_error,
+            stream_endings::an_item_over_either_limit_ends_with_an_error,
+            stream_endings::a_peer_that_leaves_ends_its_streams_with_an_error,
+            stream_endings::the_usual_timeout_covers_only_the_servers_turns,
+            notifications::notifications_of_any_size_run_in_order,
+            notifications::a_sender_waits_only_for_the_window,
+            notifications::notifications_outlive_their_sender,
+            notifications::a_waiting_notification_keeps_its_context,
+            notifications::a_failed_notification_is_logged,
+            context::a_handler_sees_the_callers_timeout,
+            context::an_expired_deadline_sends_nothing,
+            context::cancellation_passes_down_a_chain,
+            context::metadata_arrives_up_to_its_limit,
+            shutdown::an_overloaded_server_refuses_calls_and_reports_its_health,
+            shutdown::a_drain_under_load_leaves_no_call_in_doubt,
+            shutdown::a_drain_waits_for_calls_streams_and_notifications,
+            shutdown::a_drain_cuts_off_what_outlasts_its_limit,
+            shutdown::a_drain_waits_for_the_nodes_own_calls_and_not_its_streams,
+            upgrades::methods_may_be_added_removed_and_reordered,
+            upgrades::a_changed_type_or_kind_is_refused_by_name,
+            upgrades::two_versions_are_served_under_one_name,
+            upgrades::an_underivable_type_needs_a_tag,
+            blobs::a_call_may_have_more_byte_strings_than_travel_apart,
+            blobs::byte_strings_reach_their_fields_whatever_the_other_ends_types,
+            keys::a_handler_learns_which_key_its_caller_proved,
+            keys::keys_rotate_without_a_failed_call,
+            keys::expelling_a_key_ends_only_its_connections,
+            keys::keys_and_metadata_stay_out_of_logs_and_debug_output,
+            classes::each_class_has_a_link_and_a_service_level,
+            classes::urgent_and_bulk_traffic_do_not_starve_each_other,
             admission::keys_must_match,
             admission::a_foreign_protocol_is_turned_away,
             admission::half_open_links_are_bounded,
@@ -91,12 +142,23 @@ fn main() {
             faults::a_long_handler_is_not_taken_for_dead;
         SHARED_MEMORY ONE_DRIVER:
             limits::cancelling_does_not_reopen_the_window_of_a_client_that_reads_nothing;
+        TCP ONE_DRIVER:
+            tcp::either_end_can_require_encryption,
+            tcp::a_flipped_bit_ends_an_encrypted_link,
+            tcp::bad_input_on_our_port_is_refused_at_once;
+        RESUMABLE ONE_DRIVER:
+            streams::killing_the_queue_pair_loses_no_item,
+            classes::a_session_resumes_in_its_class;
         RESUMABLE EVERY_DRIVER:
             faults::killing_the_queue_pair_loses_and_repeats_nothing;
         BETWEEN_PROCESSES ONE_DRIVER:
+            stream_endings::a_killed_server_ends_its_streams_with_an_error,
             faults::a_killed_server_fails_its_calls_and_frees_its_address,
             faults::a_stopped_server_fails_its_calls_and_harms_no_other,
             faults::a_forked_child_cannot_disturb_its_parent;
     };
+    if !in_lab() {
+        trials.extend(macro_errors::trials());
+    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

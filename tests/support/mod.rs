@@ -1,17 +1,21 @@
 //! What the suites share: a service to probe, and rigs that run it on each transport and driver.
 #![allow(dead_code, reason = "each suite uses a part")]
 
+pub mod flow;
+pub mod logs;
 pub mod probe;
 pub mod process;
+pub mod relay;
 pub mod rig;
 pub mod tamper;
+pub mod witness;
 
 use std::{
     fmt::Debug,
     time::{Duration, Instant},
 };
 
-use verbline::{Error, ErrorKind};
+use verbline::{Error, ErrorKind, Node};
 
 /// Longer than anything should take, even on an emulated CPU. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(100);
@@ -26,6 +30,15 @@ pub async fn until(what: &str, mut holds: impl FnMut() -> bool) {
         tokio::task::yield_now().await;
         std::thread::yield_now();
     }
+}
+
+/// Waits until the nodes hold no call and no stream.
+pub async fn until_idle<const N: usize>(nodes: [&Node; N]) {
+    let held = |node: &Node| {
+        let stats = node.stats();
+        stats.calls_made + stats.calls_served + stats.streams
+    };
+    until("every call and stream is freed", || nodes.map(held) == [0; N]).await;
 }
 
 /// Checks the kind of an error and a part of its text, and returns it.

@@ -13,8 +13,9 @@ use tokio::{
     net::UnixStream,
     sync::{Semaphore, watch},
 };
+use verbline::{Connection, Context, ErrorKind};
 
-use super::pattern;
+use super::{flow::Tap, pattern};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct DivisionByZero {
@@ -57,18 +58,37 @@ pub struct Prober {
     pub next: OnceLock<ProbeClient>,
     pub recorded: Mutex<BTreeMap<u64, u32>>,
     pub generated: watch::Sender<usize>,
+    pub tap: Tap,
+    pub upload_ends: watch::Sender<Vec<Result<(), ErrorKind>>>,
+    pub notes: watch::Sender<Vec<u64>>,
+    pub contexts: watch::Sender<Vec<Context>>,
 }
 
 impl Default for Prober {
     fn default() -> Self {
-        let (gate, next, recorded, generated) = Default::default();
-        Self { permits: Semaphore::new(0), gate, next, recorded, generated }
+        let (gate, next, recorded, generated, tap, upload_ends, notes, contexts) =
+            Default::default();
+        let permits = Semaphore::new(0);
+        Self { permits, gate, next, recorded, generated, tap, upload_ends, notes, contexts }
     }
 }
 
 impl Prober {
     pub async fn until_waiting(&self, count: usize) {
         self.gate.subscribe().wait_for(|gate| gate.waiting == count).await.unwrap();
+    }
+
+    pub async fn until_notes(&self, count: usize) -> Vec<u64> {
+        self.notes.subscribe().wait_for(|notes| notes.len() >= count).await.unwrap().clone()
+    }
+
+    /// The first context that a handler leaves.
+    pub async fn until_context(&self) -> Context {
+        self.contexts.subscribe().wait_for(|left| !left.is_empty()).await.unwrap()[0].clone()
+    }
+
+    pub fn next(&self) -> Connection {
+        self.next.get().unwrap().as_ref().clone()
     }
 }
 

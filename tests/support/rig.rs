@@ -5,7 +5,7 @@ use std::{env, net::IpAddr, sync::Arc, thread};
 use libtest_mimic::Trial;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tokio::runtime;
-use verbline::{Builder, Error, Node};
+use verbline::{Builder, Connection, Error, Node};
 use verbline_core::transport::Transport;
 use verbline_ib::{Options, Rdma};
 use verbline_ib_model::{Config, Fabric, Process};
@@ -14,7 +14,9 @@ use verbline_tcp::Tcp;
 
 use super::{
     PATIENCE,
+    flow::FlowServer,
     probe::{ProbeClient, ProbeServer, Prober},
+    witness::WitnessServer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +87,19 @@ impl Rig {
         drive: Drive,
         case: impl AsyncFnOnce(&mut Rig) + Send + 'static,
     ) -> Trial {
+        Self::trial_after(|| (), name, medium, drive, case)
+    }
+
+    /// The same on a thread of its own, which `prepare` may move to other namespaces.
+    pub fn trial_after(
+        prepare: fn(),
+        name: &str,
+        medium: Medium,
+        drive: Drive,
+        case: impl AsyncFnOnce(&mut Rig) + Send + 'static,
+    ) -> Trial {
         let run = move || {
+            prepare();
             let mut rig = Self::new(medium, drive);
             let runtime = rig.runtime();
             let finished =
@@ -93,6 +107,7 @@ impl Rig {
             drop(runtime);
             Ok(finished?)
         };
+        let run = || thread::spawn(run).join().unwrap_or_else(|why| std::panic::resume_unwind(why));
         Trial::test(format!("{medium:?}::{drive:?}::{name}"), run)
             .with_ignored_flag(medium == Medium::SoftRoce && !in_lab())
     }
@@ -107,6 +122,18 @@ impl Rig {
 
     pub fn ip(&self, side: Side) -> IpAddr {
         [10, 77, self.rail, side as u8].into()
+    }
+
+    pub fn scheme(&self) -> &'static str {
+        match self.medium {
+            Medium::Shm => "shm",
+            Medium::Tcp => "tcp",
+            Medium::Model | Medium::SoftRoce => "rdma",
+        }
+    }
+
+    pub fn fabric(&self) -> Option<&Fabric> {
+        self.model.as_ref().map(|(fabric, _)| fabric)
     }
 
     /// An address that nothing listens on yet.
@@ -152,6 +179,8 @@ impl Rig {
     pub async fn server_at(&self, address: &str, tune: impl FnOnce(Builder) -> Builder) -> Server {
         let (node, prober) = (self.node(Side::Server, tune).await, Arc::<Prober>::default());
         node.serve(ProbeServer::shared(prober.clone())).unwrap();
+        node.serve(FlowServer::shared(prober.clone())).unwrap();
+        node.serve(WitnessServer::shared(prober.clone())).unwrap();
         let address = node.listen(address).await.unwrap();
         Server { node, prober, address }
     }
@@ -160,13 +189,21 @@ impl Rig {
         self.server_at(&self.new_address(), tune).await
     }
 
-    /// Connects from a new node, which lives as long as the client.
+    /// Connects from a new node, which lives as long as the connection.
+    pub async fn dial(
+        &self,
+        address: &str,
+        tune: impl FnOnce(Builder) -> Builder,
+    ) -> Result<Connection, Error> {
+        self.node(Side::Client, tune).await.connect(address).await
+    }
+
     pub async fn connect(
         &self,
         address: &str,
         tune: impl FnOnce(Builder) -> Builder,
     ) -> Result<ProbeClient, Error> {
-        self.node(Side::Client, tune).await.connect(address).await.map(ProbeClient::new)
+        self.dial(address, tune).await.map(ProbeClient::new)
     }
 
     /// A server and a client with default settings.
@@ -174,6 +211,14 @@ impl Rig {
         let server = self.server(|node| node).await;
         let client = self.connect(&server.address, |node| node).await.unwrap();
         (server, client)
+    }
+
+    /// The same with the client's node, and a client of any service.
+    pub async fn trio<C>(&self, client: fn(Connection) -> C) -> (Server, Node, C) {
+        let server = self.server(|node| node).await;
+        let node = self.node(Side::Client, |node| node).await;
+        let client = client(node.connect(&server.address).await.unwrap());
+        (server, node, client)
     }
 }
 

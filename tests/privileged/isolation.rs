@@ -1,21 +1,15 @@
-//! Shared memory between users and containers. These need root, and show as ignored without it.
-
-mod support;
+//! Servers of another user, or in a container.
 
 use std::{env, fs, process::Command};
 
-use libtest_mimic::{Arguments, Trial};
-use support::{
-    expect_error, pattern,
-    process::ServerProcess,
-    rig::{Drive, Medium, Rig},
-};
 use verbline::ErrorKind;
+
+use crate::support::{expect_error, pattern, process::ServerProcess, rig::Rig};
 
 const CONTAINER: [&str; 6] =
     ["--mount", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"];
 
-async fn a_container_with_a_tiny_dev_shm_works_and_stays_clean(rig: &mut Rig) {
+pub async fn a_container_with_a_tiny_dev_shm_works_and_stays_clean(rig: &mut Rig) {
     let mut command = Command::new("unshare");
     let script = r#"mount -t tmpfs -o size=4k tiny /dev/shm && exec "$0""#;
     command.args(CONTAINER).args(["sh", "-c", script]).arg(env::current_exe().unwrap());
@@ -26,7 +20,7 @@ async fn a_container_with_a_tiny_dev_shm_works_and_stays_clean(rig: &mut Rig) {
     assert_eq!(fs::read_dir(its_dev_shm).unwrap().count(), 0);
 }
 
-async fn another_user_is_refused(rig: &mut Rig) {
+pub async fn another_user_is_reached_only_over_tcp(rig: &mut Rig) {
     // That user may not be able to reach the build directory.
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("server");
@@ -36,23 +30,11 @@ async fn another_user_is_refused(rig: &mut Rig) {
 
     let mut command = Command::new("setpriv");
     command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(program);
-    let server = ServerProcess::start_with(&rig.new_address(), command);
-    expect_error(rig.connect(&server.address, |node| node).await, ErrorKind::Refused, "user 65534");
-}
-
-fn main() {
-    support::process::serve_if_asked();
-    let can_isolate = Command::new("unshare").args(CONTAINER).arg("true").output();
-    let can_isolate = can_isolate.is_ok_and(|output| output.status.success());
-    let trials = [
-        Rig::trial(
-            "tiny_dev_shm",
-            Medium::Shm,
-            Drive::Workers,
-            a_container_with_a_tiny_dev_shm_works_and_stays_clean,
-        ),
-        Rig::trial("another_user", Medium::Shm, Drive::Workers, another_user_is_refused),
-    ];
-    let trials = trials.map(|trial: Trial| trial.with_ignored_flag(!can_isolate));
-    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit();
+    let server = ServerProcess::start_with("127.0.0.1:0", command);
+    let forced = rig.connect(&format!("shm://{}", server.address), |node| node).await;
+    expect_error(forced, ErrorKind::Refused, "user 65534");
+    let client = rig.connect(&server.address, |node| node).await.unwrap();
+    let (transport, reason) = (client.as_ref().transport(), client.as_ref().reason());
+    assert!(transport == "tcp" && reason.contains("user 65534"), "{transport}: {reason}");
+    assert_eq!(client.divide(6, 3).await.unwrap(), 2);
 }

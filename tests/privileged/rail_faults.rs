@@ -1,30 +1,19 @@
-//! Faults of real devices and links. These change the lab's guest, and so need its root user.
+//! Faults of real devices and links, in the lab's guest.
 
-mod support;
-
-use std::{cell::Cell, collections::BTreeSet, process::Command};
+use std::{cell::Cell, collections::BTreeSet};
 
 use futures::future::join_all;
-use libtest_mimic::Arguments;
-use support::{
-    expect_error, pattern,
-    probe::ProbeClient,
-    rig::{Drive, Medium, Rig, Side},
-    until,
-};
 use verbline::ErrorKind;
 
-/// Runs a command of the guest, and returns what it printed.
-async fn run(command: &str) -> String {
-    let command = command.to_owned();
-    let run = move || {
-        let mut words = command.split(' ');
-        let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
-        assert!(output.status.success(), "{command}: {output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    };
-    tokio::task::spawn_blocking(run).await.unwrap()
-}
+use crate::{
+    support::{
+        expect_error, pattern,
+        probe::ProbeClient,
+        rig::{Rig, Side},
+        until,
+    },
+    system::run,
+};
 
 /// Makes numbered calls until `stop` is set, and checks that each ran once.
 async fn numbered_calls(client: &ProbeClient, made: &Cell<u64>, stop: &Cell<bool>) {
@@ -38,7 +27,7 @@ async fn numbered_calls(client: &ProbeClient, made: &Cell<u64>, stop: &Cell<bool
     join_all((0..16).map(caller)).await;
 }
 
-async fn connections_are_rc_queue_pairs_on_one_srq(rig: &mut Rig) {
+pub async fn connections_are_rc_queue_pairs_on_one_srq(rig: &mut Rig) {
     let (server, node) = (rig.server(|node| node).await, rig.node(Side::Client, |node| node).await);
     let connections = join_all((0..5).map(|_| node.connect(&server.address))).await;
     for connection in &connections {
@@ -57,7 +46,7 @@ async fn connections_are_rc_queue_pairs_on_one_srq(rig: &mut Rig) {
     }
 }
 
-async fn packet_loss_is_invisible(rig: &mut Rig) {
+pub async fn packet_loss_is_invisible(rig: &mut Rig) {
     let (server, client) = rig.pair().await;
     let (made, stop) = Default::default();
     let fault = async {
@@ -71,7 +60,7 @@ async fn packet_loss_is_invisible(rig: &mut Rig) {
     assert_eq!(server.prober.recorded.lock().unwrap().len() as u64, made.get());
 }
 
-async fn a_blackout_that_kills_the_queue_pair_is_invisible(rig: &mut Rig) {
+pub async fn a_blackout_that_kills_the_queue_pair_is_invisible(rig: &mut Rig) {
     let (server, node) = (rig.server(|node| node).await, rig.node(Side::Client, |node| node).await);
     let client = ProbeClient::new(node.connect(&server.address).await.unwrap());
     let (made, stop) = Default::default();
@@ -86,7 +75,7 @@ async fn a_blackout_that_kills_the_queue_pair_is_invisible(rig: &mut Rig) {
     assert_eq!(server.prober.recorded.lock().unwrap().len() as u64, made.get());
 }
 
-async fn a_lasting_blackout_fails_the_calls_and_heals(rig: &mut Rig) {
+pub async fn a_lasting_blackout_fails_the_calls_and_heals(rig: &mut Rig) {
     let (_server, client) = rig.pair().await;
     run("tc qdisc add dev eth0b root netem loss 100%").await;
     let result = client.record(1, Vec::new()).await;
@@ -97,7 +86,7 @@ async fn a_lasting_blackout_fails_the_calls_and_heals(rig: &mut Rig) {
     assert_eq!(client.record(2, Vec::new()).await.unwrap(), 1);
 }
 
-async fn deleting_a_device_fails_only_its_calls(rig: &mut Rig) {
+pub async fn deleting_a_device_fails_only_its_calls(rig: &mut Rig) {
     let (_other_server, other_rail) = rig.pair().await;
     rig.rail = 1;
     let (server, client) = rig.pair().await;
@@ -111,21 +100,4 @@ async fn deleting_a_device_fails_only_its_calls(rig: &mut Rig) {
     assert!(expect_error(result, ErrorKind::PeerLost, "").may_have_run());
     server.prober.until_waiting(0).await;
     assert_eq!(other_rail.divide(6, 3).await.unwrap(), 2);
-}
-
-macro_rules! trials {
-    ($($case:ident),+) => {
-        vec![$(Rig::trial(stringify!($case), Medium::SoftRoce, Drive::Workers, $case)),+]
-    };
-}
-
-fn main() {
-    let trials = trials![
-        connections_are_rc_queue_pairs_on_one_srq,
-        packet_loss_is_invisible,
-        a_blackout_that_kills_the_queue_pair_is_invisible,
-        a_lasting_blackout_fails_the_calls_and_heals,
-        deleting_a_device_fails_only_its_calls
-    ];
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
