@@ -12,9 +12,12 @@ mod builder;
 mod byte_stream;
 mod handler;
 mod listen;
+mod metrics;
 mod node;
+mod settings;
 
 pub use bytes::Bytes;
+pub use prometheus_client;
 pub use verbline_core::{
     Atomics, Call, Class, ClusterKey, Connection, Context, Error, ErrorKind, Frozen, Grant, Health,
     Idle, Keyring, MemoryHandle, Metadata, Peer, Region, RemoteMemory, Service, SharedRegion,
@@ -28,6 +31,7 @@ pub use verbline_rpc::{CallError, StreamCall, Streaming, Versioned, service};
 pub use crate::{
     builder::Builder,
     byte_stream::{ByteListener, ByteStream},
+    metrics::Collector,
     node::Node,
 };
 

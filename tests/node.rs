@@ -1,5 +1,7 @@
 //! Addresses, settings and the life of a node.
 
+#[path = "node/metrics.rs"]
+mod metrics;
 mod support;
 
 use std::{io, sync::Arc, time::Duration};

@@ -36,6 +36,9 @@ impl fmt::Display for Runtime {
 #[derive(Args, Clone, Default)]
 #[group(skip)]
 pub struct Options {
+    /// A TOML file of settings. VERBLINE_* variables replace them, and flags replace both.
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// What drives the engine.
     #[arg(long, value_enum, default_value_t)]
     #[arg(default_value_if("workers", ArgPredicate::IsPresent, "tokio"))]
@@ -76,7 +79,6 @@ impl Options {
         work: impl AsyncFnOnce(Host) -> Result<T>,
     ) -> Result<T> {
         cores::ensure_allowed(cores)?;
-        let builder = self.configure(builder, cores)?;
         self.tokio_runtime(cores)?.block_on(async {
             let node = builder.start().await?;
             // After the start, so that the control thread stays free to move under either runtime.
@@ -89,10 +91,13 @@ impl Options {
         })
     }
 
-    fn configure(&self, builder: Builder, cores: &[usize]) -> Result<Builder> {
+    /// Adds the file, the environment and the flags, in that order.
+    pub fn configure(&self, builder: Builder) -> Result<Builder> {
+        let builder = builder.max_message_size(payload::LARGEST + ENVELOPE);
+        let builder = self.config.iter().try_fold(builder, Builder::file)?.environment()?;
         let mut builder = self.source.iter().copied().fold(builder, Builder::source);
         if let Some(file) = &self.key_file {
-            builder = builder.key(ClusterKey::load(file)?);
+            builder = with_only_key(builder, ClusterKey::load(file)?);
         }
         if self.busy_poll {
             builder = builder.idle(Idle::BusyPoll);
@@ -103,12 +108,16 @@ impl Options {
         if self.classes {
             builder = builder.class(urgent_class());
         }
-        builder = builder.max_message_size(payload::LARGEST + ENVELOPE);
-        Ok(match self.runtime {
+        Ok(builder)
+    }
+
+    /// Gives the node an engine for each of `cores`.
+    pub fn place(&self, builder: Builder, cores: &[usize]) -> Builder {
+        match self.runtime {
             Runtime::Pinned => builder.cores(cores.iter().copied()),
             Runtime::Tokio if self.workers.is_some() => builder,
             Runtime::Tokio => builder.engines(cores.len()),
-        })
+        }
     }
 
     fn tokio_runtime(&self, cores: &[usize]) -> Result<tokio::runtime::Runtime> {
@@ -125,6 +134,11 @@ impl Options {
         }
         builder.enable_all().build().context("cannot start a tokio runtime")
     }
+}
+
+/// Replaces the keys from a file or the environment.
+pub fn with_only_key(builder: Builder, key: ClusterKey) -> Builder {
+    builder.key(key).dial_key("default")
 }
 
 impl Host {

@@ -5,15 +5,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::signal::unix::{SignalKind, signal};
-use verbline::Node;
+use verbline::{Builder, Node};
 
 use crate::{
     cores::Placement,
-    host,
+    host::{self, Runtime},
     service::{BenchmarkServer, Responder},
     units::parse_seconds,
 };
@@ -24,7 +24,7 @@ pub const READY: &str = "listening on ";
 #[derive(Args)]
 pub struct Options {
     /// Where to accept clients: host:port, shm://name, rdma://host:port or tcp://host:port. May be repeated.
-    #[arg(long, value_name = "ADDR", required = true, num_args = 1..)]
+    #[arg(long, value_name = "ADDR", num_args = 1..)]
     listen: Vec<String>,
     /// Let anybody who can reach this host call it without a key.
     #[arg(long)]
@@ -42,23 +42,42 @@ pub struct Options {
     child: bool,
 }
 
-pub fn run(mut options: Options) -> Result<()> {
-    let mut builder = Node::builder().trusted_network(options.trusted_network);
+impl Options {
+    fn builder(&self, cores: &[usize]) -> Result<Builder> {
+        let host = &self.host;
+        // Unless a flag says where to run, a file or a variable may.
+        let mut builder = if self.cores.is_empty() && host.runtime == Runtime::Pinned {
+            host.configure(host.place(Node::builder(), cores))?
+        } else {
+            host.place(host.configure(Node::builder())?, cores)
+        };
+        if self.trusted_network {
+            builder = builder.trusted_network(true);
+        }
+        if self.child && host.key_file.is_none() {
+            builder = host::with_only_key(builder, io::read_to_string(io::stdin())?.parse()?);
+        }
+        Ok(self.listen.iter().fold(builder, Builder::listen))
+    }
+}
+
+pub fn run(options: Options) -> Result<()> {
     if options.child {
         // A parent that died before this has closed our output, so announcing fails instead.
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        if options.host.key_file.is_none() {
-            builder = builder.key(io::read_to_string(io::stdin())?.parse()?);
-        }
     }
-    if options.cores.is_empty() {
-        options.cores.push(Placement::automatic()?.server);
+    let mut cores = options.cores.clone();
+    if cores.is_empty() {
+        cores.push(Placement::automatic()?.server);
     }
-    options.host.run(builder, &options.cores, async |host| {
+    let mut builder = options.builder(&cores)?;
+    let addresses = builder.take_addresses();
+    ensure!(!addresses.is_empty(), "give --listen ADDR, or set `listen` in the --config file");
+    options.host.run(builder, &cores, async |host| {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         host.node.serve(BenchmarkServer::new(Responder))?;
-        for address in &options.listen {
+        for address in addresses {
             host.node.listen(address).await?;
         }
         writeln!(io::stdout(), "{READY}{}", host.node.addresses().join(", "))

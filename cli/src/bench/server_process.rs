@@ -41,6 +41,9 @@ impl ServerProcess {
         command.args(host.busy_poll.then_some("--busy-poll"));
         command.args(host.encrypt.then_some("--encrypt"));
         command.args(host.classes.then_some("--classes"));
+        if let Some(file) = &host.config {
+            command.arg("--config").arg(file);
+        }
         if let Some(file) = &host.key_file {
             command.arg("--key-file").arg(file);
         }

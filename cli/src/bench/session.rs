@@ -71,14 +71,17 @@ impl Options {
         T: Send + 'static,
     {
         let placement = self.placement()?;
-        let mut builder = Node::builder();
+        let mut builder = self.host.configure(Node::builder())?;
+        // They are for a server that shares these settings.
+        builder.take_addresses();
+        builder = self.host.place(builder, &[placement.client]);
         let server;
         let address = match &self.connect {
             Some(address) => address::restrict(address, self.transport)?,
             None => {
                 server = ServerProcess::start(&self.host, placement.server, &self.addresses()?)?;
                 if let Some(key) = &server.throw_away_key {
-                    builder = builder.key(key.clone());
+                    builder = host::with_only_key(builder, key.clone());
                 }
                 server.address.clone()
             }

@@ -1,6 +1,8 @@
 //! Mistakes on the command line.
 
-use crate::rig::{Running, assert_fails, unique_address, verbline};
+use std::fs;
+
+use crate::rig::{Running, assert_fails, output, unique_address, verbline};
 
 #[test]
 fn a_bad_flag_is_named_with_its_fix() {
@@ -29,6 +31,31 @@ fn a_bad_flag_is_named_with_its_fix() {
     ] {
         assert_fails(&mut verbline(arguments), expected);
     }
+}
+
+#[test]
+fn both_ends_share_a_file_which_variables_and_flags_override() {
+    let (folder, address) = (tempfile::tempdir().unwrap(), unique_address());
+    let config = folder.path().join("node.toml");
+    let settings = format!("listen = '{address}'\nkey_file = 'key'\nmax_message_size = '1KiB'");
+    fs::write(&config, settings).unwrap();
+    output(verbline("keygen").arg(folder.path().join("key")));
+    let configured = |arguments: &str| {
+        let mut command = verbline(arguments);
+        command.arg("--config").arg(&config);
+        command
+    };
+    let (_server, addresses) = Running::server(&mut configured("serve"));
+    assert_eq!(addresses, [&*address]);
+    let call = format!("bench rpc --calls 1 --connect {address}");
+    output(&mut configured(&call));
+    assert_fails(&mut verbline(&call), "key");
+
+    // Its own server listens elsewhere, and is too small for this without the variable.
+    let mut large = configured("bench rpc --calls 1 --size 2K");
+    assert!(!large.output().unwrap().status.success());
+    output(large.env("VERBLINE_MAX_MESSAGE_SIZE", "1MiB"));
+    assert_fails(large.env("VERBLINE_IDEL", "1ms"), "the nearest is VERBLINE_IDLE");
 }
 
 #[test]
