@@ -1,6 +1,7 @@
 """Every comparison and its target."""
 
 from .counters import Allocations, SystemCalls, VerbsInstructions
+from .memory import MEMORY
 from .model import Case, Check, Venue
 from .ours import Classes, Idle, Orders, Rpc
 from .peers import Iceoryx, Socket, Tarpc, TarpcOrders, TcpRoundTrip, TcpStream, Tonic
@@ -192,6 +193,7 @@ CASES = [
     *TCP,
     *ORDERS,
     *CLASSES,
+    *MEMORY,
     *STEADY_STATE,
     INSTRUCTIONS,
     *UNTUNED,

@@ -32,7 +32,7 @@ class Rpc:
         if self.reply_size is not None:
             shape.append(f"--reply-size={self.reply_size}")
         switches = ["--busy-poll"] * self.busy_poll + ["--encrypt"] * self.encrypt
-        return [*_bench("rpc", self.runtime, stage, self.transport), *shape, *switches]
+        return [*bench("rpc", self.runtime, stage, self.transport), *shape, *switches]
 
     def run(self, stage: Stage) -> Figures:
         return figures_in(output_of([*self.command(stage), f"--duration={stage.seconds}"], stage))
@@ -65,7 +65,7 @@ class Classes:
     needs = ()
 
     def run(self, stage: Stage) -> Figures:
-        test = _bench("classes", self.runtime, stage, self.transport)
+        test = bench("classes", self.runtime, stage, self.transport)
         report = json.loads(output_of([*test, f"--duration={stage.seconds}"], stage))
         p99_ns, bulk = report["small_loaded"]["p99_ns"], report["bulk_loaded"]
         if self.allowance:
@@ -81,10 +81,10 @@ class Idle:
 
     def run(self, stage: Stage) -> Figures:
         duration = f"--duration={max(stage.seconds, SHORTEST_IDLE_SECONDS)}"
-        return figures_in(output_of([*_bench("idle", self.runtime, stage), duration], stage))
+        return figures_in(output_of([*bench("idle", self.runtime, stage), duration], stage))
 
 
-def _bench(test: str, runtime: str, stage: Stage, transport: str = "shm") -> Command:
+def bench(test: str, runtime: str, stage: Stage, transport: str = "shm") -> Command:
     route = [f"--transport={transport}"]
     if stage.venue is Venue.GUEST:
         route = [f"--listen=rdma://{GUEST_SERVER}:{fresh_port()}", f"--source={GUEST_CLIENT}"]

@@ -1,6 +1,6 @@
 //! The bytes that benchmark calls carry.
 
-use std::{fmt, marker::PhantomData, sync::OnceLock};
+use std::{fmt, marker::PhantomData, ops::Range, sync::OnceLock};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -79,14 +79,24 @@ impl Stretch {
 
     /// `len` must be at most [`LARGEST`].
     pub fn bytes(self) -> &'static [u8] {
+        &Self::pattern(self.len)[self.range()]
+    }
+
+    /// Where it lies in its pattern.
+    pub fn range(self) -> Range<usize> {
+        let start = usize::from(self.start) * Self::LINE;
+        start..start + self.len
+    }
+
+    /// The bytes that every stretch of `len` is cut from.
+    pub fn pattern(len: usize) -> &'static [u8] {
         const POWERS: usize = LARGEST.ilog2() as usize + 1;
         static BY_POWER: [OnceLock<Vec<u8>>; POWERS] = [const { OnceLock::new() }; POWERS];
-        let rounded = self.len.next_power_of_two();
-        let pattern = BY_POWER[rounded.ilog2() as usize].get_or_init(|| {
+        let rounded = len.next_power_of_two();
+        BY_POWER[rounded.ilog2() as usize].get_or_init(|| {
             let words = (rounded + usize::from(u8::MAX) * Self::LINE).div_ceil(8) as u64;
             (1..=words).flat_map(|index| scramble(index).to_le_bytes()).collect()
-        });
-        &pattern[usize::from(self.start) * Self::LINE..][..self.len]
+        })
     }
 
     /// Whether `received` is this stretch, judged by its length and its ends or by every byte.

@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use verbline::{Builder, Node};
 
 use crate::{
+    bench::memory_service::{Lender, MemoryBenchmarkServer},
     cores::Placement,
     host::{self, Runtime},
     service::{BenchmarkServer, Responder},
@@ -77,6 +78,7 @@ pub fn run(options: Options) -> Result<()> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         host.node.serve(BenchmarkServer::new(Responder))?;
+        host.node.serve(MemoryBenchmarkServer::new(Lender::default()))?;
         for address in addresses {
             host.node.listen(address).await?;
         }

@@ -6,7 +6,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use serde_json::Value;
 
 fn main() {
-    let trial = Trial::test("bench_rpc_crosses_two_devices", bench_rpc_crosses_two_devices);
+    let trial = Trial::test("bench_crosses_two_devices", bench_crosses_two_devices);
     libtest_mimic::run(&Arguments::from_args(), vec![trial.with_ignored_flag(!in_lab())]).exit();
 }
 
@@ -14,13 +14,20 @@ fn in_lab() -> bool {
     env::var_os("VERBLINE_LAB").is_some()
 }
 
-fn bench_rpc_crosses_two_devices() -> Result<(), Failed> {
+fn bench_crosses_two_devices() -> Result<(), Failed> {
     assert!(in_lab(), "this runs only inside lab/vm");
-    for (port, runtime, size) in [(7401, "pinned", "32"), (7402, "tokio", "100K")] {
+    let tests = [
+        "rpc --runtime pinned --size 32",
+        "rpc --runtime tokio --size 100K",
+        "write --size 64K --scatter 4K",
+        "atomic --adapter",
+        "grant --size 4K",
+    ];
+    for (port, test) in (7401..).zip(tests) {
         let output = Command::new(env!("CARGO_BIN_EXE_verbline"))
-            .args("bench rpc --json --transport rdma --calls 100 --in-flight 4".split(' '))
+            .args(format!("bench {test} --json --transport rdma").split(' '))
             .args(["--listen", &format!("10.77.0.1:{port}"), "--source", "10.77.0.2"])
-            .args(["--runtime", runtime, "--size", size])
+            .args(["--calls", "100", "--in-flight", "4"])
             .output()?;
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let report: Value = serde_json::from_slice(&output.stdout)?;

@@ -1,14 +1,11 @@
 //! The calls that benchmarks repeat.
 
-use std::{
-    mem,
-    sync::{Mutex, MutexGuard},
-};
+use std::mem;
 
 use anyhow::{Result, ensure};
 use verbline::Bytes;
 
-use super::{measure::Operation, report::Shape};
+use super::{measure::Operation, memory_operations::pattern_in_region, report::Shape};
 use crate::{
     orders::Batch,
     payload::{Fixed, Small, Stretch},
@@ -16,7 +13,7 @@ use crate::{
 };
 
 /// Up to this size, comparing every byte costs little beside the call itself.
-const ALWAYS_CHECKED: usize = 4096;
+pub const ALWAYS_CHECKED: usize = 4096;
 
 #[derive(Clone)]
 pub struct EchoFixed(pub BenchmarkClient);
@@ -27,7 +24,7 @@ impl Operation for EchoFixed {
     }
 
     #[inline]
-    async fn perform(&self, stamp: u64) -> Result<()> {
+    async fn perform(&mut self, stamp: u64) -> Result<()> {
         let reply = self.0.echo_fixed(Fixed::stamped(stamp as u32)).await?;
         ensure!(reply.bears(stamp as u32), "a reply differs from its request");
         Ok(())
@@ -46,7 +43,7 @@ impl Operation for Echo {
     }
 
     #[inline]
-    async fn perform(&self, stamp: u64) -> Result<()> {
+    async fn perform(&mut self, stamp: u64) -> Result<()> {
         let reply = self.client.echo(Small::stamped(stamp, self.size)).await?;
         let sent = Small::stamped(stamp, self.size);
         ensure!(reply.bytes() == sent.bytes(), "a reply differs from its request");
@@ -59,12 +56,20 @@ impl Operation for Echo {
 pub struct Exchange<const VEC: bool> {
     client: BenchmarkClient,
     shape: Shape,
+    /// What the requests are cut from.
+    pattern: Bytes,
     check_every_byte: bool,
 }
 
 impl<const VEC: bool> Exchange<VEC> {
     pub fn new(client: BenchmarkClient, shape: Shape) -> Self {
-        Self { client, shape, check_every_byte: shape.size.max(shape.reply_size) <= ALWAYS_CHECKED }
+        let check_every_byte = shape.size.max(shape.reply_size) <= ALWAYS_CHECKED;
+        Self { client, shape, pattern: Stretch::pattern(shape.size).into(), check_every_byte }
+    }
+
+    /// The same, with requests that lie in a frozen region.
+    pub fn in_region(self) -> Result<Self> {
+        Ok(Self { pattern: pattern_in_region(self.shape.size)?.freeze().bytes(), ..self })
     }
 }
 
@@ -77,15 +82,15 @@ impl<const VEC: bool> Operation for Exchange<VEC> {
         Self { check_every_byte: true, ..self.clone() }
     }
 
-    async fn perform(&self, stamp: u64) -> Result<()> {
-        let Self { client, shape, check_every_byte } = self;
+    async fn perform(&mut self, stamp: u64) -> Result<()> {
+        let Self { client, shape, pattern, check_every_byte } = &*self;
         let [request, reply] = [shape.size, shape.reply_size].map(|len| Stretch::new(stamp, len));
         let terms = Terms { request, reply, check_every_byte: *check_every_byte };
         let is_reply = |received: &[u8]| reply.matches(received, *check_every_byte);
         let is_intact = if VEC {
             is_reply(&client.exchange_vec(terms, request.bytes().into()).await?)
         } else {
-            is_reply(&client.exchange(terms, Bytes::from_static(request.bytes())).await?)
+            is_reply(&client.exchange(terms, pattern.slice(request.range())).await?)
         };
         ensure!(is_intact, "the client received other bytes than were sent");
         Ok(())
@@ -93,27 +98,17 @@ impl<const VEC: bool> Operation for Exchange<VEC> {
 }
 
 /// Each reply is the next request, so that no time goes into cloning.
+#[derive(Clone)]
 pub struct EchoOrders {
     client: BenchmarkClient,
     size: usize,
-    held: Mutex<Batch>,
+    held: Batch,
     check_every_field: bool,
 }
 
 impl EchoOrders {
     pub fn new(client: BenchmarkClient, size: usize) -> Self {
-        Self { client, size, held: Batch::of_size(size).into(), check_every_field: false }
-    }
-
-    fn held(&self) -> MutexGuard<'_, Batch> {
-        self.held.lock().expect("only one task locks it")
-    }
-}
-
-/// Each task has a batch of its own.
-impl Clone for EchoOrders {
-    fn clone(&self) -> Self {
-        Self { client: self.client.clone(), held: self.held().clone().into(), ..*self }
+        Self { client, size, held: Batch::of_size(size), check_every_field: false }
     }
 }
 
@@ -126,8 +121,8 @@ impl Operation for EchoOrders {
         Self { check_every_field: true, ..self.clone() }
     }
 
-    async fn perform(&self, sequence: u64) -> Result<()> {
-        let orders = mem::take(&mut self.held().orders);
+    async fn perform(&mut self, sequence: u64) -> Result<()> {
+        let orders = mem::take(&mut self.held.orders);
         let (count, copy) = (orders.len(), self.check_every_field.then(|| orders.clone()));
         let reply = self.client.echo_orders(Batch { sequence, orders }).await?;
         ensure!(
@@ -135,7 +130,7 @@ impl Operation for EchoOrders {
                 && copy.is_none_or(|sent| sent == reply.orders),
             "a reply differs from its request"
         );
-        *self.held() = reply;
+        self.held = reply;
         Ok(())
     }
 }

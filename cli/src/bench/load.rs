@@ -8,23 +8,23 @@ use clap::{Args, builder::RangedU64ValueParser};
 use super::{measure::Length, report::Shape};
 use crate::units::{self, parse_seconds, parse_size};
 
-const MOST_IN_FLIGHT: u64 = 1 << 20;
+pub const MOST_IN_FLIGHT: u64 = 1 << 20;
 /// Every call in flight holds a copy of its payload, so a slip of the finger could fill memory.
-const MOST_BYTES_IN_FLIGHT: usize = 4 << 30;
+pub const MOST_BYTES_IN_FLIGHT: usize = 4 << 30;
 
 #[derive(Args, Clone, Copy)]
 pub struct Load {
-    /// The bytes in a request, from 0 to 256M. K is 1,024 and M is 1,048,576.
+    /// The bytes in a request or a transfer, from 0 to 256M. K is 1,024 and M is 1,048,576.
     #[arg(long, value_name = "BYTES", default_value = "32", value_parser = parse_size)]
     pub size: usize,
-    /// How many tasks call at once, each awaiting one call at a time.
+    /// How many tasks run at once, each awaiting one operation at a time.
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_IN_FLIGHT))]
     pub in_flight: usize,
     /// How long to measure, after the warm-up.
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = parse_seconds)]
     pub duration: Duration,
-    /// Measure exactly this many calls, instead of for a time.
+    /// Measure exactly this many operations, instead of for a time.
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=u64::MAX))]
     pub calls: Option<u64>,

@@ -42,7 +42,7 @@ pub trait Operation: Clone + Send + Sync + 'static {
     }
 
     /// Performs it once and checks the outcome. No two in a phase have the same `stamp`.
-    fn perform(&self, stamp: u64) -> impl Future<Output = Result<()>> + Send;
+    fn perform(&mut self, stamp: u64) -> impl Future<Output = Result<()>> + Send;
 }
 
 #[derive(Clone, Copy)]
@@ -198,7 +198,7 @@ impl Phase {
     }
 }
 
-async fn repeat(operation: impl Operation, phase: Arc<Mutex<Phase>>) {
+async fn repeat(mut operation: impl Operation, phase: Arc<Mutex<Phase>>) {
     let (clock, mut next) = (&*CLOCK, lock(&phase).next_batch());
     while let Some(batch) = next {
         let mut last_began = None;

@@ -102,7 +102,7 @@ impl Measurement {
     fn figures(&self) -> [String; 8] {
         let Shape { size, reply_size, in_flight } = self.shape;
         let mut sizes = units::size(size);
-        if reply_size != size {
+        if reply_size != size && reply_size > 0 {
             sizes = format!("{sizes} / {}", units::size(reply_size));
         }
         [

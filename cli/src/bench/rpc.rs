@@ -23,6 +23,8 @@ pub enum Payload {
     Bytes,
     /// A `Vec<u8>`, which its sender fills for each call.
     Vec,
+    /// `Bytes` of a frozen region as the argument, which is then not copied.
+    Region,
     /// Nested structs of about that size, echoed.
     Orders,
 }
@@ -73,6 +75,10 @@ async fn call(
         }
         Payload::Vec => {
             measure(&session, Exchange::<true>::new(client, shape), in_flight, length).await
+        }
+        Payload::Region => {
+            let exchange = Exchange::<false>::new(client, shape).in_region()?;
+            measure(&session, exchange, in_flight, length).await
         }
         Payload::Orders => {
             measure(&session, EchoOrders::new(client, size), in_flight, length).await

@@ -2,6 +2,7 @@
 
 mod admission;
 mod lifetime;
+mod memory;
 mod reports;
 mod rig;
 mod usage;

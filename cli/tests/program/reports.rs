@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{PROGRAM, Running, output, report, unique_address, verbline};
 
-fn assert_has(report: &Value, expected: Value) {
+pub fn assert_has(report: &Value, expected: Value) {
     for (key, value) in expected.as_object().unwrap() {
         assert_eq!(&report[key], value, "{key} in {report}");
     }

@@ -1,0 +1,257 @@
+//! The one-sided operations that benchmarks repeat.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use anyhow::{Result, ensure};
+use verbline::{Connection, MemoryHandle, Peer, Region, RemoteMemory, Rights, SharedRegion, Span};
+
+use super::{
+    calls::ALWAYS_CHECKED,
+    measure::Operation,
+    memory_service::{MemoryBenchmarkClient, Slots, WORD, lock},
+};
+use crate::payload::Stretch;
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// Memory of the server's that this client may reach.
+#[derive(Clone)]
+struct Loan {
+    owner: MemoryBenchmarkClient,
+    handle: MemoryHandle,
+    memory: RemoteMemory,
+}
+
+/// Reads or writes a whole slot. Each task has its own, so that it knows what must be there.
+#[derive(Clone)]
+pub struct Transfer {
+    loan: Loan,
+    direction: Direction,
+    slots: Slots,
+    seat: Seat,
+    is_checked: bool,
+}
+
+/// One of the server's slots, and the local memory that faces it.
+struct Lane {
+    slot: usize,
+    local: Region,
+    spans: Vec<Span>,
+}
+
+/// A task's hold on a lane. Lanes pass from phase to phase, so the warm-up pays for their page
+/// faults and their registration.
+struct Seat {
+    lane: Option<Lane>,
+    free: Arc<Mutex<Vec<Lane>>>,
+}
+
+impl Transfer {
+    /// With `piece`, a slot moves as a batch of pieces of that size, in shuffled order.
+    pub async fn new(
+        connection: &Connection,
+        direction: Direction,
+        slots: Slots,
+        piece: Option<usize>,
+    ) -> Result<Self> {
+        let owner = MemoryBenchmarkClient::new(connection.clone());
+        let handle = owner.lend_slots(slots).await?;
+        let loan = Loan { owner, handle, memory: connection.peer().open(handle) };
+        let mut local = Region::new(slots.count * slots.size)?;
+        let lanes = (0..slots.count).rev().map(|slot| Lane {
+            slot,
+            local: local.split_off(slot * slots.size),
+            spans: spans(slot * slots.size, slots.size, piece),
+        });
+        let seat = Seat { lane: None, free: Arc::new(Mutex::new(lanes.collect())) };
+        Ok(Self { loan, direction, slots, seat, is_checked: false })
+    }
+
+    async fn perform_and_check(&mut self, stamp: u64) -> Result<()> {
+        let (Loan { owner, handle, memory }, size) = (&self.loan, self.slots.size);
+        let Lane { slot, local, spans } = self.seat.lane();
+        let start = *slot * size;
+        let pieces = spans.iter().map(|span| {
+            (range(span.local, span.len), range(span.remote as usize - start, span.len))
+        });
+        match self.direction {
+            Direction::Read => {
+                local.fill(0);
+                memory.read_batch(spans, local).await?;
+                let expected = self.slots.contents(*slot).bytes();
+                let is_intact = { pieces }.all(|(here, there)| local[here] == expected[there]);
+                ensure!(is_intact, "the client read other bytes than the server holds");
+            }
+            Direction::Write => {
+                let stretch = Stretch::new(stamp, size);
+                let bytes = stretch.bytes();
+                pieces.for_each(|(here, there)| local[here].copy_from_slice(&bytes[there]));
+                memory.write_batch(spans, local).await?;
+                owner.check(*handle, start, stretch).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operation for Transfer {
+    fn bytes(&self) -> usize {
+        self.slots.size
+    }
+
+    fn thorough(&self) -> Self {
+        Self { is_checked: true, ..self.clone() }
+    }
+
+    async fn perform(&mut self, stamp: u64) -> Result<()> {
+        if self.is_checked {
+            return self.perform_and_check(stamp).await;
+        }
+        let Lane { local, spans, .. } = self.seat.lane();
+        match self.direction {
+            Direction::Read => self.loan.memory.read_batch(spans, local).await?,
+            Direction::Write => self.loan.memory.write_batch(spans, local).await?,
+        }
+        Ok(())
+    }
+}
+
+/// Covers the `size` bytes at `start` of the grant, filling the local memory from front to back.
+fn spans(start: usize, size: usize, piece: Option<usize>) -> Vec<Span> {
+    let Some(len) = piece else { return vec![Span { local: 0, remote: start as u64, len: size }] };
+    let mut offsets = Vec::from_iter(range(start, size).step_by(len));
+    fastrand::Rng::with_seed(start as u64).shuffle(&mut offsets);
+    let span = |(index, offset)| Span { local: index * len, remote: offset as u64, len };
+    offsets.into_iter().enumerate().map(span).collect()
+}
+
+fn range(start: usize, len: usize) -> Range<usize> {
+    start..start + len
+}
+
+impl Seat {
+    fn lane(&mut self) -> &mut Lane {
+        self.lane.get_or_insert_with(|| lock(&self.free).pop().expect("each task has a lane"))
+    }
+}
+
+impl Clone for Seat {
+    fn clone(&self) -> Self {
+        Self { lane: None, free: self.free.clone() }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        lock(&self.free).extend(self.lane.take());
+    }
+}
+
+/// Adds 1 to a word that all tasks share.
+#[derive(Clone)]
+pub struct Increment {
+    loan: Loan,
+    performed: Arc<AtomicU64>,
+    /// The least that this task may find there next.
+    least: u64,
+}
+
+impl Increment {
+    pub async fn new(connection: &Connection, by_adapter: bool) -> Result<Self> {
+        let owner = MemoryBenchmarkClient::new(connection.clone());
+        let handle = owner.lend_counter(by_adapter).await?;
+        let loan = Loan { owner, handle, memory: connection.peer().open(handle) };
+        Ok(Self { loan, performed: Arc::default(), least: 0 })
+    }
+
+    pub async fn check_total(&self) -> Result<()> {
+        let total = self.loan.owner.total(self.loan.handle).await?;
+        let performed = self.performed.load(Relaxed);
+        ensure!(total == performed, "{performed} increments left the server's word at {total}");
+        Ok(())
+    }
+}
+
+impl Operation for Increment {
+    fn bytes(&self) -> usize {
+        WORD
+    }
+
+    async fn perform(&mut self, _stamp: u64) -> Result<()> {
+        let old = self.loan.memory.fetch_add(0, 1).await?;
+        ensure!(old >= self.least, "the word went back from {} to {old}", self.least);
+        self.least = old.saturating_add(1);
+        self.performed.fetch_add(1, Relaxed);
+        Ok(())
+    }
+}
+
+/// Grants some bytes, has the server read them during a call, and awaits the revocation.
+#[derive(Clone)]
+pub struct GrantCycle {
+    reader: MemoryBenchmarkClient,
+    peer: Peer,
+    pattern: SharedRegion,
+    size: usize,
+    check_every_byte: bool,
+}
+
+impl GrantCycle {
+    pub fn new(connection: &Connection, size: usize) -> Result<Self> {
+        Ok(Self {
+            reader: MemoryBenchmarkClient::new(connection.clone()),
+            peer: connection.peer(),
+            pattern: pattern_in_region(size)?.share(),
+            size,
+            check_every_byte: size <= ALWAYS_CHECKED,
+        })
+    }
+}
+
+impl Operation for GrantCycle {
+    fn bytes(&self) -> usize {
+        self.size
+    }
+
+    fn thorough(&self) -> Self {
+        Self { check_every_byte: true, ..self.clone() }
+    }
+
+    async fn perform(&mut self, stamp: u64) -> Result<()> {
+        let stretch = Stretch::new(stamp, self.size);
+        let grant = self.pattern.grant(&self.peer, stretch.range(), Rights::READ)?;
+        self.reader.fetch(grant.handle(), stretch, self.check_every_byte).await?;
+        Ok(grant.revoke().await?)
+    }
+}
+
+/// A region that holds every stretch of `len` bytes.
+pub fn pattern_in_region(len: usize) -> Result<Region> {
+    let pattern = Stretch::pattern(len);
+    let mut region = Region::new(pattern.len())?;
+    region.copy_from_slice(pattern);
+    Ok(region)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scattered_pieces_cover_the_slot_once_and_out_of_order() {
+        let mut offsets = Vec::from_iter(spans(640, 640, Some(10)).iter().map(|span| span.remote));
+        assert!(!offsets.is_sorted());
+        offsets.sort_unstable();
+        assert_eq!(offsets, Vec::from_iter((640..1280).step_by(10)));
+    }
+}
