@@ -99,7 +99,7 @@ impl Host {
     }
 
     /// Returns at least one address.
-    async fn look_up(self) -> Result<Vec<SocketAddr>, Error> {
+    pub(crate) async fn look_up(self) -> Result<Vec<SocketAddr>, Error> {
         let (name, port) = match self {
             Self::Socket(socket) => return Ok(vec![socket]),
             Self::Name(name, port) => (name, port),

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod balancer;
 mod builder;
 mod byte_stream;
 mod handler;
@@ -15,6 +16,8 @@ mod listen;
 mod metrics;
 mod node;
 mod settings;
+mod timer;
+pub mod tower;
 
 pub use bytes::Bytes;
 pub use prometheus_client;
@@ -29,6 +32,7 @@ pub use verbline_rpc::generated;
 pub use verbline_rpc::{CallError, StreamCall, Streaming, Versioned, service};
 
 pub use crate::{
+    balancer::{Balancer, ServerStatus},
     builder::Builder,
     byte_stream::{ByteListener, ByteStream},
     metrics::Collector,

@@ -1,6 +1,7 @@
 //! What every transport must do, under every driver.
 
 mod admission;
+mod balancer;
 mod blobs;
 mod bytes;
 mod calls;
@@ -17,6 +18,7 @@ mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod tcp;
+mod tower;
 mod upgrades;
 
 use libtest_mimic::{Arguments, Trial};
@@ -131,12 +133,27 @@ fn main() {
             faults::a_server_that_sends_garbage_fails_its_calls,
             faults::a_silent_client_is_forgotten;
         ALL EVERY_DRIVER:
+            balancer::a_rolling_restart_fails_no_call_and_repeats_none,
             bytes::streams_echo_side_by_side,
             bytes::shutting_down_ends_the_listener_and_fails_the_streams;
         ALL ONE_DRIVER:
+            tower::every_kind_of_call_passes_through_middleware,
+            balancer::calls_go_to_the_less_busy_server_and_a_removed_one_finishes,
+            balancer::servers_that_cannot_take_a_call_are_skipped,
             bytes::what_was_written_before_a_drop_arrives,
             bytes::a_half_closed_stream_outlasts_every_timeout,
             bytes::a_name_has_one_listener_with_a_bounded_backlog;
+        SHARED_MEMORY EVERY_DRIVER:
+            tower::a_server_sheds_load_and_times_out,
+            tower::the_deadline_covers_a_wait_in_middleware,
+            balancer::with_no_server_a_call_waits_until_its_deadline;
+        SHARED_MEMORY ONE_DRIVER:
+            tower::a_refusal_does_not_hide_an_attempt_that_may_have_run,
+            tower::a_spawned_handler_keeps_its_context,
+            balancer::a_repeated_call_still_says_that_it_may_have_run,
+            balancer::a_host_name_gives_a_server_for_each_address;
+        BETWEEN_PROCESSES ONE_DRIVER:
+            balancer::only_an_idempotent_call_follows_a_killed_server;
         ALL OTHER_THREADS:
             calls::a_task_may_block_on_its_calls,
             faults::a_long_handler_is_not_taken_for_dead;
