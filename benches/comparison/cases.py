@@ -1,6 +1,7 @@
 """Every comparison and its target."""
 
 from .counters import Allocations, SystemCalls, VerbsInstructions
+from .grpc import GRPC
 from .memory import MEMORY
 from .model import Case, Check, Venue
 from .ours import Classes, Idle, Orders, Rpc
@@ -194,6 +195,7 @@ CASES = [
     *ORDERS,
     *CLASSES,
     *MEMORY,
+    GRPC,
     *STEADY_STATE,
     INSTRUCTIONS,
     *UNTUNED,

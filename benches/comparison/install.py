@@ -27,6 +27,10 @@ def built_verbline() -> Path:
     return Path(metadata["target_directory"], "release/verbline")
 
 
+def built_grpc_example() -> Path:
+    return built_verbline().with_name(Tool.GRPC_EXAMPLE.value)
+
+
 def built_model_calls() -> str:
     """Cargo names a benchmark's program only when asked to build it, which is quick once built."""
     messages = _run("cargo", "bench", "--no-run", "--bench=model_calls", "--message-format=json")
@@ -47,6 +51,8 @@ def install_for(cases: Sequence[Case]) -> None:
         _run("cargo", "build", "--release", "--locked", manifest, "--target-dir", RUST_PEERS_TARGET)
     if Tool.MODEL_CALLS in tools:
         built_model_calls()
+    if Tool.GRPC_EXAMPLE in tools:
+        _run("cargo", "build", "--release", f"--package={Tool.GRPC_EXAMPLE.value}")
     if Tool.UCX in tools and not UCX_PERFTEST.exists():
         # Debian's UCX is years older, and its server uses the client's device whatever it is told.
         _run("micromamba", "create", "-y", "-q", "-p", CACHE / "ucx", "-c", "conda-forge", "ucx")

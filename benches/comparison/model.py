@@ -33,6 +33,7 @@ class Tool(Enum):
 
     RUST_PEERS = "rust-peers"
     MODEL_CALLS = "model_calls"
+    GRPC_EXAMPLE = "verbline-grpc"
     UCX = "ucx"
     STRACE = "strace"
     VALGRIND = "valgrind"
