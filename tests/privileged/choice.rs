@@ -12,7 +12,7 @@ use crate::{
         probe::ProbeClient,
         rig::{Rig, Server, Side, allowed_cores},
     },
-    system::{MANAGEMENT, run},
+    system::{MANAGEMENT, RailFault},
 };
 
 /// Checks that calls cross `connection`, on that transport and with these parts in its reason.
@@ -24,10 +24,10 @@ async fn check(connection: &Connection, transport: &str, parts: &[&str]) {
     assert!(echoed.unwrap() == pattern(20_000, 0));
 }
 
-/// A server with TCP on its management address, which is returned as a plain one, and RDMA on `rdma`.
-async fn managed(rig: &Rig, rdma: &str, tune: impl FnOnce(Builder) -> Builder) -> (Server, String) {
-    let server = rig.server_at(rdma, tune).await;
-    let address = server.node.listen(format!("tcp://{MANAGEMENT}:0")).await.unwrap();
+/// A server with RDMA, and a plain address at which it has only TCP.
+async fn managed(rig: &Rig, tune: impl FnOnce(Builder) -> Builder) -> (Server, String) {
+    let server = rig.server(tune).await;
+    let address = server.node.listen("tcp://127.0.0.1:0").await.unwrap();
     (server, address.replace("tcp://", ""))
 }
 
@@ -60,7 +60,9 @@ pub async fn a_plain_address_takes_the_fastest_transport_and_says_why(rig: &mut 
 
 pub async fn a_management_address_leads_to_the_rdma_subnet(rig: &mut Rig) {
     let two_engines = |node: Builder| node.cores([allowed_cores()[0]; 2]);
-    let (_server, address) = managed(rig, "rdma://0.0.0.0:0", two_engines).await;
+    let server = rig.server_at("rdma://0.0.0.0:0", two_engines).await;
+    let address = server.node.listen(format!("tcp://{MANAGEMENT}:0")).await.unwrap();
+    let address = address.replace("tcp://", "");
     let mut threads = BTreeSet::new();
     for falls_back in [true, false] {
         let client = rig.connect(&address, |node| node.tcp_fallback(falls_back)).await.unwrap();
@@ -75,7 +77,7 @@ pub async fn a_management_address_leads_to_the_rdma_subnet(rig: &mut Rig) {
 pub async fn a_server_may_advertise_other_addresses(rig: &mut Rig) {
     let ip = rig.ip(Side::Server);
     let tune = |node: Builder| node.advertise((ip, 7409).into()).advertise((ip, 0).into());
-    let (_server, address) = managed(rig, &rig.new_address(), tune).await;
+    let (_server, address) = managed(rig, tune).await;
     let connection = rig.dial(&address, |node| node).await.unwrap();
     check(&connection, "rdma", &[&format!("rdma://{ip}:7409")]).await;
 }
@@ -87,7 +89,7 @@ pub async fn a_stranger_at_an_advertised_address_gets_no_call(rig: &mut Rig) {
         let stranger = rig.server(|node| node.key(key.clone())).await;
         let its_address = stranger.address.replace("rdma://", "").parse().unwrap();
         let tune = |node: Builder| node.key(ours.clone()).advertise(its_address);
-        let (server, address) = managed(rig, &rig.new_address(), tune).await;
+        let (server, address) = managed(rig, tune).await;
         let connection = rig.dial(&address, |node| node.key(ours.clone())).await.unwrap();
         check(&connection, "tcp", &[why]).await;
         assert_eq!([server.node.stats().clients, stranger.node.stats().clients], [1, 0]);
@@ -96,22 +98,14 @@ pub async fn a_stranger_at_an_advertised_address_gets_no_call(rig: &mut Rig) {
 }
 
 pub async fn a_path_that_drops_long_packets_fails_the_probe(rig: &mut Rig) {
-    let (_server, address) = managed(rig, &rig.new_address(), |node| node).await;
-    if let Some(fabric) = rig.fabric() {
+    let (_server, address) = managed(rig, |node| node).await;
+    let _fault = if let Some(fabric) = rig.fabric() {
         fabric.set_network(Network { longest_payload: 900, ..Network::INSTANT });
+        None
     } else {
-        // Loses the IP packets whose length has the bit of 1,024 set.
-        run("tc qdisc add dev eth0b root handle 1: prio bands 4").await;
-        run("tc qdisc add dev eth0b parent 1:4 netem loss 100%").await;
-        run(
-            "tc filter add dev eth0b parent 1: protocol ip u32 match u16 1024 1024 at 2 flowid 1:4",
-        )
-        .await;
-    }
+        Some(RailFault::lose_long_packets().await)
+    };
     let connection = rig.dial(&address, |node| node).await;
-    if rig.fabric().is_none() {
-        run("tc qdisc del dev eth0b root").await;
-    }
     check(&connection.unwrap(), "tcp", &["small packets cross the path", "MTU"]).await;
 }
 
@@ -119,7 +113,7 @@ pub async fn requiring_encryption_rules_out_rdma(rig: &mut Rig) {
     let key = ClusterKey::generate().unwrap();
     let keyed = |node: Builder| node.key(key.clone());
     let strict = |node: Builder| keyed(node).require_encryption(true);
-    let (server, address) = managed(rig, &rig.new_address(), keyed).await;
+    let (server, address) = managed(rig, keyed).await;
     let connection = rig.dial(&address, keyed).await.unwrap();
     assert_eq!((connection.transport(), connection.is_encrypted()), ("rdma", false));
     let connection = rig.dial(&address, strict).await.unwrap();

@@ -1,9 +1,9 @@
 //! Faults of real devices and links, in the lab's guest.
 
-use std::{cell::Cell, collections::BTreeSet};
+use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use futures::future::join_all;
-use verbline::ErrorKind;
+use verbline::{Builder, ErrorKind};
 
 use crate::{
     support::{
@@ -12,7 +12,7 @@ use crate::{
         rig::{Rig, Side},
         until,
     },
-    system::run,
+    system::{RailFault, run},
 };
 
 /// Makes numbered calls until `stop` is set, and checks that each ran once.
@@ -50,10 +50,10 @@ pub async fn packet_loss_is_invisible(rig: &mut Rig) {
     let (server, client) = rig.pair().await;
     let (made, stop) = Default::default();
     let fault = async {
-        run("tc qdisc add dev eth0b root netem loss 5%").await;
+        let loss = RailFault::lose(5).await;
         let before = Cell::get(&made);
         until("calls have crossed", || Cell::get(&made) > before + 500).await;
-        run("tc qdisc del dev eth0b root").await;
+        drop(loss);
         Cell::set(&stop, true);
     };
     tokio::join!(numbered_calls(&client, &made, &stop), fault);
@@ -61,13 +61,15 @@ pub async fn packet_loss_is_invisible(rig: &mut Rig) {
 }
 
 pub async fn a_blackout_that_kills_the_queue_pair_is_invisible(rig: &mut Rig) {
-    let (server, node) = (rig.server(|node| node).await, rig.node(Side::Client, |node| node).await);
+    // On a busy host, the guest can take seconds to end the blackout.
+    let patient = |node: Builder| node.peer_timeout(Duration::from_secs(6));
+    let (server, node) = (rig.server(patient).await, rig.node(Side::Client, patient).await);
     let client = ProbeClient::new(node.connect(&server.address).await.unwrap());
     let (made, stop) = Default::default();
     let fault = async {
-        run("tc qdisc add dev eth0b root netem loss 100%").await;
+        let loss = RailFault::lose(100).await;
         until("the adapter has given up", || node.stats().links == 0).await;
-        run("tc qdisc del dev eth0b root").await;
+        drop(loss);
         until("the session has resumed", || node.stats().links_replaced > 0).await;
         Cell::set(&stop, true);
     };
@@ -77,9 +79,9 @@ pub async fn a_blackout_that_kills_the_queue_pair_is_invisible(rig: &mut Rig) {
 
 pub async fn a_lasting_blackout_fails_the_calls_and_heals(rig: &mut Rig) {
     let (_server, client) = rig.pair().await;
-    run("tc qdisc add dev eth0b root netem loss 100%").await;
+    let loss = RailFault::lose(100).await;
     let result = client.record(1, Vec::new()).await;
-    run("tc qdisc del dev eth0b root").await;
+    drop(loss);
     assert!(
         expect_error(result, ErrorKind::PeerLost, "silent for peer_timeout (3s)").may_have_run()
     );

@@ -54,6 +54,34 @@ pub async fn run(command: &str) -> String {
     tokio::task::spawn_blocking(move || run_now(&command)).await.unwrap()
 }
 
+/// Spoils what the client's end of the guest's first rail sends, until it is dropped. A test that
+/// fails thus leaves the rail whole for the next.
+#[must_use]
+pub struct RailFault(());
+
+impl RailFault {
+    pub async fn lose(percent: u8) -> Self {
+        run(&format!("tc qdisc add dev eth0b root netem loss {percent}%")).await;
+        Self(())
+    }
+
+    /// Loses the IP packets whose length has the bit of 1,024 set, as a full RoCE packet's does.
+    pub async fn lose_long_packets() -> Self {
+        run("tc qdisc add dev eth0b root handle 1: prio bands 4").await;
+        let fault = Self(());
+        run("tc qdisc add dev eth0b parent 1:4 netem loss 100%").await;
+        let long = "u32 match u16 0x400 0x400 at 2";
+        run(&format!("tc filter add dev eth0b parent 1: protocol ip {long} flowid 1:4")).await;
+        fault
+    }
+}
+
+impl Drop for RailFault {
+    fn drop(&mut self) {
+        run_now("tc qdisc del dev eth0b root");
+    }
+}
+
 /// Another network namespace, at the far end of a veth pair.
 pub struct FarHost(Option<Runtime>);
 
