@@ -192,6 +192,8 @@ impl State {
     ) -> Result<u32, Error> {
         let call = self.send_or_queue_call(peer.index, request, timeout)?;
         self.hub.calls.slot(call).waker = Some(waiters.clone().into());
+        // A stream can last for ever, and must not keep other calls from counting as alone.
+        self.hub.calls.wanted -= 1;
         request.discard();
         let turn_timeout = per_turn.then_some(timeout);
         Ok(self
@@ -323,6 +325,7 @@ impl State {
     pub(crate) fn remove_pipe(&mut self, index: u32) -> Option<Waker> {
         self.close_pipe(index, Error::new(ErrorKind::Aborted, "the stream was dropped"));
         let pipe = self.hub.pipes.remove(index as usize);
+        self.hub.calls.wanted += u32::from(pipe.owns_call);
         pipe.owns_call.then(|| self.abandon_call(pipe.call)).flatten()
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::StreamExt;
-use verbline_core::{DecodeError, EncodeError, Error, ErrorKind, Pipe};
+use verbline_core::{DecodeError, EncodeError, Error, ErrorKind, Pipe, yield_once};
 
 use super::Streaming;
 use crate::{
@@ -142,19 +142,6 @@ async fn write_all(pipe: &Pipe, mut bytes: &[u8]) -> Result<(), Error> {
         bytes = &bytes[poll_fn(|cx| pipe.poll_write(cx, bytes)).await?..];
     }
     poll_fn(|cx| pipe.poll_flush(cx)).await
-}
-
-/// Not tokio's `yield_now`, which never wakes a future that a task blocks on.
-async fn yield_once() {
-    let mut yielded = false;
-    poll_fn(|cx| {
-        if mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
 
 fn push<T: Message>(batch: &mut Vec<u8>, item: T, pipe: &Pipe) -> Result<(), Error> {
