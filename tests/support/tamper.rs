@@ -1,7 +1,7 @@
 //! A node whose packets are spoiled on their way into a real transport.
 
 use std::{
-    os::fd::BorrowedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     sync::{Arc, Mutex},
     time::Instant,
 };
@@ -10,6 +10,7 @@ use verbline_core::{
     Node, Settings,
     transport::{
         Address, Close, Doorbell, Events, Fault, Host, Lane, LinkId, Target, Ticket, Transport,
+        View, WindowId, WindowKey, Work,
     },
 };
 
@@ -140,6 +141,26 @@ impl Lane for TamperedLane {
 
     fn close(&mut self, link: LinkId, how: Close) {
         self.inner.close(link, how);
+    }
+
+    fn send_file(&mut self, link: LinkId, name: u64, file: BorrowedFd<'_>) -> bool {
+        self.inner.send_file(link, name, file)
+    }
+
+    fn take_file(&mut self, link: LinkId, name: u64) -> Option<OwnedFd> {
+        self.inner.take_file(link, name)
+    }
+
+    fn open_window(&mut self, link: LinkId, view: View) -> Option<(WindowId, WindowKey)> {
+        self.inner.open_window(link, view)
+    }
+
+    fn close_window(&mut self, window: WindowId, token: u64) {
+        self.inner.close_window(window, token);
+    }
+
+    fn submit(&mut self, link: LinkId, token: u64, work: Work) {
+        self.inner.submit(link, token, work);
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
