@@ -11,7 +11,10 @@ mod faults;
 mod keys;
 mod limits;
 mod macro_errors;
+mod memory;
+mod memory_desk;
 mod notifications;
+mod rendezvous;
 mod shutdown;
 mod stream_endings;
 mod streams;
@@ -154,6 +157,26 @@ fn main() {
             balancer::a_host_name_gives_a_server_for_each_address;
         BETWEEN_PROCESSES ONE_DRIVER:
             balancer::only_an_idempotent_call_follows_a_killed_server;
+        ALL EVERY_DRIVER:
+            memory::either_end_reads_writes_and_adds;
+        ALL ONE_DRIVER:
+            memory::transfers_of_sizes_around_every_threshold,
+            memory::batches_scatter_and_gather,
+            memory::many_operations_cross_in_both_directions,
+            memory::adopted_and_split_regions_keep_to_their_bytes,
+            memory::atomics_add_up_over_mixed_transports,
+            memory::bad_operations_get_typed_errors_and_harm_nothing,
+            memory::revoked_stale_and_foreign_handles_are_refused,
+            rendezvous::large_byte_strings_are_read_by_their_receiver,
+            rendezvous::long_nested_values_are_read_too,
+            rendezvous::a_thaw_waits_for_whoever_holds_the_bytes,
+            rendezvous::received_bytes_outlive_their_sender,
+            rendezvous::many_large_calls_some_of_them_dropped_leave_nothing,
+            rendezvous::a_drain_waits_until_a_large_result_is_taken;
+        TCP ONE_DRIVER:
+            memory::unread_notifications_are_bounded;
+        RESUMABLE ONE_DRIVER:
+            rendezvous::large_calls_survive_killed_queue_pairs;
         ALL OTHER_THREADS:
             calls::a_task_may_block_on_its_calls,
             faults::a_long_handler_is_not_taken_for_dead;

@@ -179,6 +179,18 @@ impl Lane for ObservedLane {
         }
     }
 
+    fn open_window(&mut self, link: LinkId, view: View) -> Option<(WindowId, WindowKey)> {
+        self.lane.open_window(link, view)
+    }
+
+    fn close_window(&mut self, window: WindowId, token: u64) {
+        self.lane.close_window(window, token);
+    }
+
+    fn submit(&mut self, link: LinkId, token: u64, work: Work) {
+        self.lane.submit(link, token, work);
+    }
+
     fn fd(&self) -> BorrowedFd<'_> {
         self.lane.fd()
     }
@@ -215,5 +227,9 @@ impl Events for Arrivals<'_> {
 
     fn closed(&mut self, link: LinkId, fault: Fault) {
         self.events.closed(link, fault);
+    }
+
+    fn completed(&mut self, token: u64, outcome: Result<u64, Fault>) {
+        self.events.completed(token, outcome);
     }
 }
