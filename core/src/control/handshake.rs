@@ -198,8 +198,10 @@ mod tests {
         named.fold(Keyring::default(), |ring, (key, name)| ring.with(name, (*key).clone()))
     }
 
-    /// Returns the client's two packets, and the server's name for its key.
-    fn run(client: &Keyring, server: &Keyring) -> Result<([Vec<u8>; 2], Option<Arc<str>>), Error> {
+    /// The client's two packets, and the server's name for its key.
+    type Record = ([Vec<u8>; 2], Option<Arc<str>>);
+
+    fn run(client: &Keyring, server: &Keyring) -> Result<Record, Error> {
         let (mut near, mut far) = (Handshake::default(), Handshake::default());
         let hello = near.begin(client)?;
         near.conclude(&far.answer(server, &hello)?)?;

@@ -38,9 +38,11 @@ use crate::{
 /// what the client sends until it returns its result.
 #[must_use = "a call does nothing until it is awaited"]
 pub struct StreamCall<T> {
-    unsent: Option<(Options, Box<dyn FnOnce(Options) -> Boxed<T> + Send>)>,
+    unsent: Option<(Options, Start<T>)>,
     running: Option<Boxed<T>>,
 }
+
+type Start<T> = Box<dyn FnOnce(Options) -> Boxed<T> + Send>;
 
 impl<T> StreamCall<T> {
     /// Limits the whole call, streams included. It has no effect after the first poll.
