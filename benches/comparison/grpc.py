@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from .install import built_grpc_example
 from .model import Case, Check, Figures, Stage, Tool
 from .ours import figures_in
-from .peers import KEEP_FREED_MEMORY, Tonic
-from .processes import fresh_port, has_announced, output_of_client
+from .peers import Tonic
+from .processes import KEEP_FREED_MEMORY, fresh_port, has_announced, output_of_client
 
 
 @dataclass(frozen=True)

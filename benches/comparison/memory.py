@@ -19,7 +19,7 @@ VENUES = {"shm": Venue.HOST, "tcp": Venue.HOST, "rdma": Venue.GUEST}
 
 @dataclass(frozen=True)
 class Bench:
-    """A test of `verbline bench`. In the guest it busy-polls, as the peers there do."""
+    """A test of `verbline bench`. Its server sleeps under one-sided work, as perftest's does."""
 
     test: str
     transport: str
@@ -32,8 +32,7 @@ class Bench:
     def run(self, stage: Stage) -> Figures:
         test = bench(self.test, self.runtime, stage, self.transport)
         load = f"--size={self.size}", f"--in-flight={self.in_flight}", f"--duration={stage.seconds}"
-        polling = ["--busy-poll"] * (stage.venue is Venue.GUEST)
-        return figures_in(output_of([*test, *load, *self.flags, *polling], stage))
+        return figures_in(output_of([*test, *load, *self.flags], stage))
 
 
 def _rate(at_least: float | None = None) -> tuple[Check, ...]:
@@ -76,13 +75,13 @@ SOFT_ROCE = [
         (
             "read/ib_read_bw",
             Bench("read", "rdma", MIB, TRANSFERS_IN_FLIGHT),
-            RawBandwidth("ib_read_bw", 60),
+            RawBandwidth("ib_read_bw", 64),
             _rate(0.95),
         ),
         (
             "write/ib_write_bw",
             Bench("write", "rdma", MIB, TRANSFERS_IN_FLIGHT),
-            RawBandwidth("ib_write_bw", 60),
+            RawBandwidth("ib_write_bw", 64),
             _rate(0.95),
         ),
         ("read/ib_read_lat", Bench("read", "rdma", SMALL), RawReadLatency(4_000), _time(1.15)),

@@ -3,9 +3,9 @@
 use std::mem;
 
 use anyhow::{Result, ensure};
-use verbline::Bytes;
+use verbline::{Bytes, Region};
 
-use super::{measure::Operation, memory_operations::pattern_in_region, report::Shape};
+use super::{measure::Operation, report::Shape};
 use crate::{
     orders::Batch,
     payload::{Fixed, Small, Stretch},
@@ -69,7 +69,9 @@ impl<const VEC: bool> Exchange<VEC> {
 
     /// The same, with requests that lie in a frozen region.
     pub fn in_region(self) -> Result<Self> {
-        Ok(Self { pattern: pattern_in_region(self.shape.size)?.freeze().bytes(), ..self })
+        let mut region = Region::new(self.pattern.len())?;
+        region.copy_from_slice(&self.pattern);
+        Ok(Self { pattern: region.freeze().bytes(), ..self })
     }
 }
 

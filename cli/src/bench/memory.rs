@@ -98,7 +98,8 @@ impl GrantOptions {
     pub fn run(&self) -> Result<Measurement> {
         let (load, shape) = (self.load, self.load.shape(0)?);
         self.session.run("grant", |session| async move {
-            let cycle = GrantCycle::new(&session.connection, load.size)?;
+            let slots = Slots { count: load.in_flight, size: load.size };
+            let cycle = GrantCycle::new(&session.connection, slots)?;
             let tally = measure(&session, cycle, load.in_flight, load.length()).await?;
             Ok(Measurement::new(session.setting, shape, tally))
         })

@@ -38,7 +38,7 @@ pub struct Transfer {
     loan: Loan,
     direction: Direction,
     slots: Slots,
-    seat: Seat,
+    seat: Seat<Lane>,
     is_checked: bool,
 }
 
@@ -49,11 +49,11 @@ struct Lane {
     spans: Vec<Span>,
 }
 
-/// A task's hold on a lane. Lanes pass from phase to phase, so the warm-up pays for their page
+/// A task's hold on its local memory. Lanes pass from phase to phase, so the warm-up pays for their page
 /// faults and their registration.
-struct Seat {
-    lane: Option<Lane>,
-    free: Arc<Mutex<Vec<Lane>>>,
+struct Seat<L> {
+    lane: Option<L>,
+    free: Arc<Mutex<Vec<L>>>,
 }
 
 impl Transfer {
@@ -67,13 +67,12 @@ impl Transfer {
         let owner = MemoryBenchmarkClient::new(connection.clone());
         let handle = owner.lend_slots(slots).await?;
         let loan = Loan { owner, handle, memory: connection.peer().open(handle) };
-        let mut local = Region::new(slots.count * slots.size)?;
-        let lanes = (0..slots.count).rev().map(|slot| Lane {
+        let lanes = split(slots.filled()?, slots).map(|(slot, local)| Lane {
             slot,
-            local: local.split_off(slot * slots.size),
+            local,
             spans: spans(slot * slots.size, slots.size, piece),
         });
-        let seat = Seat { lane: None, free: Arc::new(Mutex::new(lanes.collect())) };
+        let seat = Seat::among(lanes);
         Ok(Self { loan, direction, slots, seat, is_checked: false })
     }
 
@@ -126,6 +125,10 @@ impl Operation for Transfer {
     }
 }
 
+fn split(mut region: Region, slots: Slots) -> impl Iterator<Item = (usize, Region)> {
+    (0..slots.count).rev().map(move |slot| (slot, region.split_off(slot * slots.size)))
+}
+
 /// Covers the `size` bytes at `start` of the grant, filling the local memory from front to back.
 fn spans(start: usize, size: usize, piece: Option<usize>) -> Vec<Span> {
     let Some(len) = piece else { return vec![Span { local: 0, remote: start as u64, len: size }] };
@@ -139,19 +142,23 @@ fn range(start: usize, len: usize) -> Range<usize> {
     start..start + len
 }
 
-impl Seat {
-    fn lane(&mut self) -> &mut Lane {
+impl<L> Seat<L> {
+    fn among(lanes: impl Iterator<Item = L>) -> Self {
+        Self { lane: None, free: Arc::new(Mutex::new(lanes.collect())) }
+    }
+
+    fn lane(&mut self) -> &mut L {
         self.lane.get_or_insert_with(|| lock(&self.free).pop().expect("each task has a lane"))
     }
 }
 
-impl Clone for Seat {
+impl<L> Clone for Seat<L> {
     fn clone(&self) -> Self {
         Self { lane: None, free: self.free.clone() }
     }
 }
 
-impl Drop for Seat {
+impl<L> Drop for Seat<L> {
     fn drop(&mut self) {
         lock(&self.free).extend(self.lane.take());
     }
@@ -196,24 +203,27 @@ impl Operation for Increment {
     }
 }
 
-/// Grants some bytes, has the server read them during a call, and awaits the revocation.
+/// Grants a buffer, has the server read it during a call, and awaits the revocation.
 #[derive(Clone)]
 pub struct GrantCycle {
     reader: MemoryBenchmarkClient,
     peer: Peer,
-    pattern: SharedRegion,
+    /// A buffer, and what it holds.
+    seat: Seat<(SharedRegion, Stretch)>,
     size: usize,
-    check_every_byte: bool,
+    /// Whether each cycle has new bytes, which are all compared.
+    is_thorough: bool,
 }
 
 impl GrantCycle {
-    pub fn new(connection: &Connection, size: usize) -> Result<Self> {
+    pub fn new(connection: &Connection, slots: Slots) -> Result<Self> {
+        let buffers = split(slots.filled()?, slots);
         Ok(Self {
             reader: MemoryBenchmarkClient::new(connection.clone()),
             peer: connection.peer(),
-            pattern: pattern_in_region(size)?.share(),
-            size,
-            check_every_byte: size <= ALWAYS_CHECKED,
+            seat: Seat::among(buffers.map(|(slot, it)| (it.share(), slots.contents(slot)))),
+            size: slots.size,
+            is_thorough: slots.size <= ALWAYS_CHECKED,
         })
     }
 }
@@ -224,23 +234,19 @@ impl Operation for GrantCycle {
     }
 
     fn thorough(&self) -> Self {
-        Self { check_every_byte: true, ..self.clone() }
+        Self { is_thorough: true, ..self.clone() }
     }
 
     async fn perform(&mut self, stamp: u64) -> Result<()> {
-        let stretch = Stretch::new(stamp, self.size);
-        let grant = self.pattern.grant(&self.peer, stretch.range(), Rights::READ)?;
-        self.reader.fetch(grant.handle(), stretch, self.check_every_byte).await?;
+        let (buffer, contents) = self.seat.lane();
+        if self.is_thorough {
+            *contents = Stretch::new(stamp, self.size);
+            buffer.write(0, contents.bytes())?;
+        }
+        let grant = buffer.grant(&self.peer, .., Rights::READ)?;
+        self.reader.fetch(grant.handle(), *contents, self.is_thorough).await?;
         Ok(grant.revoke().await?)
     }
-}
-
-/// A region that holds every stretch of `len` bytes.
-pub fn pattern_in_region(len: usize) -> Result<Region> {
-    let pattern = Stretch::pattern(len);
-    let mut region = Region::new(pattern.len())?;
-    region.copy_from_slice(pattern);
-    Ok(region)
 }
 
 #[cfg(test)]

@@ -32,6 +32,14 @@ impl Slots {
     pub fn contents(self, slot: usize) -> Stretch {
         Stretch::new(scramble(slot as u64), self.size)
     }
+
+    pub fn filled(self) -> Result<Region> {
+        let mut region = Region::new(self.count * self.size)?;
+        for slot in 0..self.count {
+            region[slot * self.size..][..self.size].copy_from_slice(self.contents(slot).bytes());
+        }
+        Ok(region)
+    }
 }
 
 #[verbline::service]
@@ -121,11 +129,7 @@ impl Lender {
             "the server lends {} to all its clients together; lower --in-flight or the size",
             units::size(MOST_BYTES_IN_FLIGHT)
         );
-        let mut region = Region::new(count * size)?;
-        for slot in 0..count {
-            region[slot * size..][..size].copy_from_slice(slots.contents(slot).bytes());
-        }
-        Ok(region)
+        slots.filled()
     }
 
     fn lend(&self, region: SharedRegion, rights: Rights) -> Result<MemoryHandle> {

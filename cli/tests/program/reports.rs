@@ -105,8 +105,11 @@ fn the_tour_covers_both_runtimes_as_a_table_and_as_json() {
     for runtime in ["pinned", "tokio"] {
         assert!(results.iter().any(|result| result["runtime"] == runtime), "{tour}");
     }
+    for test in ["rpc", "read", "write", "atomic"] {
+        assert!(results.iter().any(|result| result["test"] == test), "{tour}");
+    }
     let table = output(&mut verbline("bench"));
-    assert_eq!(table.lines().filter(|line| line.starts_with("| rpc")).count(), results.len());
+    assert_eq!(table.lines().filter(|line| line.contains("| shm")).count(), results.len());
 }
 
 #[test]
