@@ -105,6 +105,7 @@ fn main() {
             notifications::notifications_of_any_size_run_in_order,
             notifications::a_sender_waits_only_for_the_window,
             notifications::notifications_outlive_their_sender,
+            notifications::a_drain_delivers_a_burst_of_notifications,
             notifications::a_waiting_notification_keeps_its_context,
             notifications::a_failed_notification_is_logged,
             context::a_handler_sees_the_callers_timeout,

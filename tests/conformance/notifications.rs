@@ -6,7 +6,7 @@ use futures::FutureExt;
 use verbline::ErrorKind;
 
 use crate::support::{
-    expect_error, logs, pattern, rig::Rig, until, until_idle, witness::WitnessClient,
+    PATIENCE, expect_error, logs, pattern, rig::Rig, until, until_idle, witness::WitnessClient,
 };
 
 pub async fn notifications_of_any_size_run_in_order(rig: &Rig) {
@@ -42,16 +42,21 @@ pub async fn a_sender_waits_only_for_the_window(rig: &Rig) {
 
 pub async fn notifications_outlive_their_sender(rig: &Rig) {
     let server = rig.server(|node| node).await;
-    let mut sent = 0;
-    for (count, len) in [(1, 0), (1, 600_000), (300, 3000)] {
+    for (number, len) in [(0, 0), (1, 600_000)] {
         let client = WitnessClient::new(rig.dial(&server.address, |node| node).await.unwrap());
-        for number in sent..sent + count {
-            client.note(number, pattern(len, number)).await.unwrap();
-        }
+        client.note(number, pattern(len, number)).await.unwrap();
         drop(client);
-        sent += count;
-        server.prober.until_notes(sent as usize).await;
+        server.prober.until_notes(number as usize + 1).await;
     }
+}
+
+pub async fn a_drain_delivers_a_burst_of_notifications(rig: &Rig) {
+    let (server, node, client) = rig.trio(WitnessClient::new).await;
+    for number in 0..300 {
+        client.note(number, pattern(3000, number)).await.unwrap();
+    }
+    node.drain(PATIENCE / 2).await.unwrap();
+    assert_eq!(server.prober.notes.borrow().len(), 300);
 }
 
 pub async fn a_waiting_notification_keeps_its_context(rig: &Rig) {

@@ -8,7 +8,7 @@ use verbline_ib_model::Network;
 
 use crate::{
     support::{
-        expect_error, logs, pattern,
+        PATIENCE, expect_error, logs, pattern,
         probe::ProbeClient,
         rig::{Rig, Server, Side, allowed_cores},
     },
@@ -35,11 +35,13 @@ pub async fn a_plain_address_takes_the_fastest_transport_and_says_why(rig: &mut 
     logs::capture();
     let address = format!("{}:7400", rig.ip(Side::Server));
     let [shm, rdma, tcp] = ["shm", "rdma", "tcp"].map(|scheme| format!("{scheme}://{address}"));
-    let dial = async |address: &str| rig.dial(address, |node| node).await.unwrap();
+    // In the guest, the first use of RDMA can take seconds.
+    let patient = |node: Builder| node.connect_timeout(PATIENCE / 2);
+    let dial = async |address: &str| rig.dial(address, patient).await.unwrap();
     let without_tcp =
-        async |address: &str| rig.dial(address, |node| node.tcp_fallback(false)).await;
+        async |address: &str| rig.dial(address, |node| patient(node).tcp_fallback(false)).await;
 
-    let server = rig.server_at(&tcp, |node| node).await;
+    let server = rig.server_at(&tcp, patient).await;
     check(&dial(&address).await, "tcp", &[&shm, &rdma]).await;
     logs::until_logged(&["INFO", "fell back to TCP", &rdma]).await;
     let forbidden =
