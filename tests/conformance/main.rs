@@ -13,6 +13,8 @@ mod limits;
 mod macro_errors;
 mod memory;
 mod memory_desk;
+mod memory_faults;
+mod memory_model;
 mod notifications;
 mod rendezvous;
 mod shutdown;
@@ -35,12 +37,15 @@ const RESUMABLE: &[Medium] = &[Medium::Model, Medium::SoftRoce];
 /// On RDMA, credits stop a client that reads nothing from sending much.
 const SHARED_MEMORY: &[Medium] = &[Medium::Shm];
 const TCP: &[Medium] = &[Medium::Tcp];
+const MODEL: &[Medium] = &[Medium::Model];
 
 const EVERY_DRIVER: &[Drive] = &[Drive::OneThread, Drive::Workers, Drive::Pinned];
 /// For cases that block a driver, which must not be on the test's own thread.
 const OTHER_THREADS: &[Drive] = &[Drive::Workers, Drive::Pinned];
 /// For slow cases in which the driver plays no part.
 const ONE_DRIVER: &[Drive] = &[Drive::Workers];
+/// For cases that move the drivers a turn at a time.
+const OWN_THREAD: &[Drive] = &[Drive::OneThread];
 
 macro_rules! trials {
     ($($media:ident $drives:ident: $($module:ident::$case:ident),+;)+) => {{
@@ -64,6 +69,7 @@ fn combinations(media: &[Medium], drives: &[Drive]) -> Vec<(Medium, Drive)> {
 }
 
 fn main() {
+    memory_faults::serve_if_asked();
     support::process::serve_if_asked();
     let mut trials: Vec<Trial> = trials! {
         ALL EVERY_DRIVER:
@@ -168,6 +174,8 @@ fn main() {
             memory::atomics_add_up_over_mixed_transports,
             memory::bad_operations_get_typed_errors_and_harm_nothing,
             memory::revoked_stale_and_foreign_handles_are_refused,
+            memory_faults::nothing_gets_past_a_revocation,
+            memory_faults::dropped_and_forgotten_reads_leave_the_region_alone,
             rendezvous::large_byte_strings_are_read_by_their_receiver,
             rendezvous::long_nested_values_are_read_too,
             rendezvous::a_thaw_waits_for_whoever_holds_the_bytes,
@@ -177,7 +185,23 @@ fn main() {
         TCP ONE_DRIVER:
             memory::unread_notifications_are_bounded;
         RESUMABLE ONE_DRIVER:
+            memory_faults::operations_survive_killed_queue_pairs,
+            memory_faults::an_adapters_atomic_is_never_repeated,
             rendezvous::large_calls_survive_killed_queue_pairs;
+        BETWEEN_PROCESSES ONE_DRIVER:
+            memory_faults::a_stopped_owner_is_needed_only_by_emulation,
+            memory_faults::a_killed_peer_frees_its_grants,
+            memory_faults::a_forked_child_cannot_reach_or_revoke_memory;
+        SHARED_MEMORY ONE_DRIVER:
+            memory_faults::a_writer_lost_in_mid_copy_retires_its_range;
+        MODEL OWN_THREAD:
+            memory_model::no_interrupted_read_or_write_touches_reused_memory,
+            memory_model::no_transfer_outlasts_a_revocation_at_any_point,
+            memory_model::no_interrupted_call_delivers_reused_memory,
+            memory_model::a_node_may_shut_down_with_work_posted,
+            memory_model::an_atomic_on_a_lost_link_has_an_unknown_outcome,
+            memory_model::whatever_an_adapter_lacks_is_made_up_for,
+            memory_model::regions_let_go_of_a_removed_device;
         ALL OTHER_THREADS:
             calls::a_task_may_block_on_its_calls,
             faults::a_long_handler_is_not_taken_for_dead;

@@ -148,7 +148,7 @@ impl Engine {
     }
 
     /// Pins a user's region. If that fails, it moves in messages.
-    pub(crate) fn register(&self, store: &Store, adapter: &dyn Adapter) {
+    pub(crate) fn register(&self, store: &Arc<Store>, adapter: &dyn Adapter) {
         let Some(reason) = store.register(adapter) else { return };
         self.staging.clear();
         store.register(adapter);

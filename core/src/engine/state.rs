@@ -247,7 +247,7 @@ impl State {
     #[inline]
     pub(crate) fn expects_traffic(&self) -> bool {
         let Hub { calls, clients, greeting, memory, .. } = &self.hub;
-        calls.unsettled > 0 || !clients.is_empty() || greeting + memory.peers > 0
+        calls.unsettled > 0 || !clients.is_empty() || greeting + memory.engaged > 0
     }
 
     /// Records that the driver is about to sleep, unless there is work.

@@ -14,8 +14,10 @@ use tokio::sync::oneshot;
 use super::store::Store;
 use crate::{Error, Region};
 
+type Whereabouts = (Arc<Store>, Range<usize>);
+
 /// The frozen regions of the process, by address. An entry lives no longer than its memory.
-static FROZEN: RwLock<BTreeMap<usize, (Arc<Store>, Range<usize>)>> = RwLock::new(BTreeMap::new());
+static FROZEN: RwLock<BTreeMap<usize, Whereabouts>> = RwLock::new(BTreeMap::new());
 
 /// A region that cannot change. Its [`bytes`](Self::bytes), and any slice of them, travel as an
 /// argument or a result without being copied.
@@ -63,7 +65,7 @@ impl Frozen {
 }
 
 /// Where `bytes` lie, if they are part of a frozen region.
-pub(crate) fn locate(bytes: &[u8]) -> Option<(Arc<Store>, Range<usize>)> {
+pub(crate) fn locate(bytes: &[u8]) -> Option<Whereabouts> {
     let (address, frozen) = (bytes.as_ptr().addr(), FROZEN.read());
     let (first, (store, range)) = frozen.range(..=address).next_back()?;
     let start = range.start.checked_add(address - first)?;

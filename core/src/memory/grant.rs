@@ -101,7 +101,9 @@ impl Grant {
             let adapter = peer.engine.lock_here()?.adapter(peer.key);
             if let Some(adapter) = adapter {
                 peer.engine.register(store, &*adapter);
-                sharing.prepare(&*adapter);
+                if rights.allow(Rights::ATOMIC) {
+                    sharing.offer_atomics(store, adapter);
+                }
             }
             let purpose = Purpose::Shared { sharing: sharing.clone(), news: news.clone() };
             peer.engine.stage(|state| state.grant(peer.key, store, range, rights, purpose))

@@ -116,6 +116,11 @@ impl Pages {
         self.len
     }
 
+    /// Whether it is the user's buffer, whose first and last pages may hold other data too.
+    pub fn is_adopted(&self) -> bool {
+        matches!(self.backing, Backing::Heap(_))
+    }
+
     /// The file behind the memory, which another process can map.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
         let Backing::Mapping { file, .. } = &self.backing else { return None };

@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::transport::{Atomic, Rights, WindowKey};
+use super::{grant::News, revoked};
+use crate::{
+    Error, ErrorKind,
+    transport::{Atomic, Rights, WindowKey},
+};
 
 /// The requests that one end may have unanswered.
 pub(crate) const MOST_PARTS: usize = 256;
@@ -12,12 +16,14 @@ pub(crate) const SPANS_PER_PART: usize = 256;
 pub(crate) const MOST_GRANTS: usize = 65_536;
 /// The files that one end of a session may have the other map.
 pub(crate) const MOST_FILES: usize = 1024;
+/// The grant and the offset that begin a written frame.
+pub(crate) const DESTINATION: usize = 16;
 /// The name of the file that holds a session's ledger.
 pub(crate) const LEDGER: u64 = 0;
 
 /// A slot in the owner's engine, under a generation that no earlier grant of that engine had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct GrantId(pub(crate) u64);
+pub(crate) struct GrantId(#[serde(with = "postcard::fixint::le")] pub(crate) u64);
 
 impl GrantId {
     pub(crate) const SLOTS: usize = 1 << 20;
@@ -100,4 +106,21 @@ pub(crate) enum Refusal {
     Revoked,
     TooManyNotifications,
     AdapterFailed,
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Revoked => revoked(),
+            Refusal::TooManyNotifications => {
+                let most = News::MOST_NOTIFICATIONS;
+                let message =
+                    format!("the bytes are written, and the owner has {most} notifications unread");
+                Self::new(ErrorKind::Overloaded, message)
+            }
+            Refusal::AdapterFailed => {
+                Self::new(ErrorKind::OutcomeUnknown, "the owner's adapter failed")
+            }
+        }
+    }
 }

@@ -54,7 +54,9 @@ impl Region {
         if !in_use && !store.is_retired(&range) {
             return Ok(Self { store, range });
         }
-        let mut fresh = Self::new(range.len())?;
+        let len = range.len();
+        let pages = Pages::allocate(len).or_else(|_| Pages::private(len))?;
+        let mut fresh = Self { store: Store::new(pages), range: 0..len };
         store.pages.read(range.start, &mut fresh);
         Ok(fresh)
     }

@@ -17,7 +17,8 @@ use crate::{
 ///
 /// Dropping a future is always safe, and the operation may then have happened in part or in full.
 /// If the adapter still has the local region, its contents move to new pages, so nothing that the
-/// adapter does later can be seen or can see later changes.
+/// adapter does later can be seen or can see later changes. The region is left empty if the future
+/// is forgotten, or if there is no memory to move to.
 #[derive(Clone, Debug)]
 pub struct RemoteMemory {
     pub(crate) peer: Peer,

@@ -18,7 +18,7 @@ use parking_lot::RwLock;
 use super::{WORD, check_aligned, store::Store, within};
 use crate::{
     Error, ErrorKind, Grant, Peer, Region,
-    transport::{Adapter, Atomic, Registration, Rights},
+    transport::{Adapter, Atomic, Rights},
 };
 
 /// A region that peers can be granted. Clones are handles to the same bytes.
@@ -39,10 +39,8 @@ pub(crate) struct Sharing {
     /// The grants through which an access may still be under way.
     pub(crate) open_grants: AtomicUsize,
     /// Set if an adapter is to apply the atomics. The first that is granted them does, for everyone.
-    arbiter: Option<RwLock<Option<Arbiter>>>,
+    arbiter: Option<RwLock<Option<Arc<dyn Adapter>>>>,
 }
-
-type Arbiter = (Arc<dyn Adapter>, Arc<dyn Registration>);
 
 /// What applies the atomics of a shared region.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -166,28 +164,32 @@ impl SharedRegion {
 }
 
 impl Sharing {
-    /// An adapter tests its atomics when first asked, which must not happen under an engine's lock.
-    pub(super) fn prepare(&self, adapter: &dyn Adapter) {
-        _ = self.arbiter.is_some() && adapter.has_atomics();
+    /// Makes `adapter` the arbiter, if it can be one and no other is. It is slow the first time.
+    pub(super) fn offer_atomics(&self, store: &Store, adapter: Arc<dyn Adapter>) {
+        // An adapter that has gone has no registration.
+        let serves = |adapter: &Arc<dyn Adapter>| store.registration(&**adapter).is_some();
+        if let Some(arbiter) = &self.arbiter
+            && !arbiter.read().as_ref().is_some_and(serves)
+            && serves(&adapter)
+            && adapter.has_atomics()
+        {
+            let mut arbiter = arbiter.write();
+            *arbiter = arbiter.take().filter(serves).or(Some(adapter));
+        }
     }
 
-    /// Whether the peers of `adapter` may apply atomics through it, which it then does for everyone.
-    pub(crate) fn yields_to(
-        &self,
-        adapter: &Arc<dyn Adapter>,
-        memory: &Arc<dyn Registration>,
-    ) -> bool {
-        let Some(arbiter) = self.arbiter.as_ref().filter(|_| adapter.has_atomics()) else {
-            return false;
-        };
-        arbiter.write().get_or_insert_with(|| (adapter.clone(), memory.clone())).0.id()
-            == adapter.id()
+    /// Whether the peers of `adapter` may apply atomics through it.
+    pub(crate) fn yields_to(&self, adapter: &dyn Adapter) -> bool {
+        let arbiter = self.arbiter.as_ref().and_then(|it| Some(it.read().as_ref()?.id()));
+        arbiter == Some(adapter.id())
     }
 
     pub(crate) fn apply(&self, store: &Store, offset: usize, atomic: Atomic) -> Result<u64, Error> {
         // Held throughout, so that no adapter takes over in the middle.
         let arbiter = self.arbiter.as_ref().map(RwLock::read);
-        if let Some((adapter, memory)) = arbiter.as_deref().and_then(Option::as_ref) {
+        if let Some(adapter) = arbiter.as_deref().and_then(Option::as_ref)
+            && let Some(memory) = &store.registration(&**adapter)
+        {
             let unknown = |fault| {
                 Error::new(ErrorKind::OutcomeUnknown, format!("the adapter failed: {fault}"))
             };

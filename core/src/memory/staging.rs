@@ -115,6 +115,9 @@ impl AsRef<[u8]> for Staged {
 impl Drop for Staged {
     fn drop(&mut self) {
         self.home.in_use.fetch_sub(self.region.store.pages.size(), Relaxed);
-        self.home.spare.lock().push((self.region.store.clone(), false));
+        // A node that has shut down cannot tell when its peer stops reading.
+        if !self.region.store.is_retired(&self.region.range) {
+            self.home.spare.lock().push((self.region.store.clone(), false));
+        }
     }
 }

@@ -51,35 +51,23 @@ impl Transfer<'_> {
             within(span.remote, span.len, len, "grant")?;
             within(span.local as u64, span.len, local.len() as u64, "local region")?;
         }
-        let mut spans = spans;
-        match way {
-            Way::Mapped(mapped) => {
-                self.copy(&mapped, local).await?;
-                spans = &[];
-            }
+        let copied = match way {
+            Way::Mapped(mapped) => self.copy(&mapped, local).await.map(|()| true)?,
             Way::Adapter(adapter) if !local.is_empty() => {
-                peer.engine.register(&local.store, &*adapter)
+                peer.engine.register(&local.store, &*adapter);
+                false
             }
-            Way::Adapter(_) | Way::Messages => {}
-        }
+            Way::Adapter(_) | Way::Messages => false,
+        };
         let placed = |span: &Span| Span { local: local.range.start + span.local, ..*span };
-        let spans: Vec<_> = spans.iter().filter(|span| span.len > 0).map(placed).collect();
+        let left = if copied { &[] } else { spans };
+        let spans: Vec<_> = left.iter().filter(|span| span.len > 0).map(placed).collect();
         if spans.is_empty() && !matches!(direction, Direction::Write { notify: Some(_) }) {
             return Ok(());
         }
-        let timeout = timeout(peer)?;
-        let job = Job::Transfer { direction, spans };
-        // Away for as long as the engine has it, even if this future is forgotten.
-        let lent = mem::take(local);
-        let (store, mut running) = (lent.store.clone(), Running::new(peer, Some((lent, local))));
-        running.op = Some(peer.engine.lock_here()?.start_op(
-            peer.key,
-            handle.id,
-            job,
-            Some(store),
-            timeout,
-        )?);
-        running.finish().await.map(drop)
+        let result = Running::run(self.remote, Job::Transfer { direction, spans }, Some(local));
+        let result = result.await.map(drop);
+        result.map_err(|error| if copied { error.with_may_have_run(true) } else { error })
     }
 
     async fn copy(&self, mapped: &Arc<Mapped>, local: &mut [u8]) -> Result<(), Error> {
@@ -140,16 +128,14 @@ pub(super) async fn run_atomic(
     atomic: Atomic,
 ) -> Result<u64, Error> {
     let RemoteMemory { peer, handle } = remote;
-    let (timeout, mut running) = (timeout(peer)?, Running::new(peer, None));
-    {
-        let mut state = peer.engine.lock_here()?;
-        let (len, _) = state.find_way(peer.key, handle.id, Rights::ATOMIC)?;
-        within(offset, WORD, len, "grant")?;
-        check_aligned(offset)?;
-        let job = Job::Atomic { offset, atomic };
-        running.op = Some(state.start_op(peer.key, handle.id, job, None, timeout)?);
-    }
-    running.finish().await
+    let (len, way) = peer.engine.lock_here()?.find_way(peer.key, handle.id, Rights::ATOMIC)?;
+    within(offset, WORD, len, "grant")?;
+    check_aligned(offset)?;
+    let adapter = match way {
+        Way::Adapter(adapter) if adapter.has_atomics() => Some(adapter.id()),
+        _ => None,
+    };
+    Running::run(remote, Job::Atomic { offset, atomic, adapter }, None).await
 }
 
 /// An operation inherits the deadline of a handler, as a call does.
@@ -169,16 +155,22 @@ struct Running<'r> {
 }
 
 impl<'r> Running<'r> {
-    fn new(peer: &'r Peer, local: Option<(Region, &'r mut Region)>) -> Self {
-        Self { peer, op: None, local, in_use: false }
-    }
-
-    async fn finish(mut self) -> Result<u64, Error> {
+    async fn run(
+        RemoteMemory { peer, handle }: &'r RemoteMemory,
+        job: Job,
+        local: Option<&'r mut Region>,
+    ) -> Result<u64, Error> {
+        peer.engine.check_process()?;
+        let (timeout, store) = (timeout(peer)?, local.as_ref().map(|local| local.store.clone()));
+        // Away for as long as the engine has it, even if this future is forgotten.
+        let local = local.map(|place| (mem::take(place), place));
+        let mut running = Self { peer, op: None, local, in_use: false };
+        let op = peer.engine.lock_here()?.start_op(peer.key, handle.id, job, store, timeout)?;
+        running.op = Some(op);
         poll_fn(|cx| {
             let result;
-            (result, self.in_use) =
-                ready!(self.peer.engine.poll_op(self.op.expect("it began"), cx))?;
-            self.op = None;
+            (result, running.in_use) = ready!(peer.engine.poll_op(op, cx));
+            running.op = None;
             Poll::Ready(result)
         })
         .await

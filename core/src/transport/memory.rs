@@ -2,7 +2,7 @@
 
 use std::{any::Any, fmt, ops::Range, sync::Arc};
 
-use super::{Fault, Pages};
+use super::{Fault, Pages, Pins};
 
 /// How the other end of a link reaches memory. Core emulates with messages whatever is missing.
 #[derive(Clone, Debug, Default)]
@@ -21,13 +21,16 @@ pub trait Adapter: Send + Sync + fmt::Debug {
     /// Equal for two adapters that take each other's registrations, and never used again.
     fn id(&self) -> u64;
 
+    /// The same record for life, which the transport releases.
+    fn pins(&self) -> &Arc<Pins>;
+
     /// The NUMA node that the device is attached to.
     fn numa_node(&self) -> Option<u32>;
 
     /// Whether it can open a window that only one link's peer can use.
     fn has_windows(&self) -> bool;
 
-    /// Whether it has [`Atomic`] operations.
+    /// Whether it has [`Atomic`] operations. It may be slow, so never called under an engine's lock.
     fn has_atomics(&self) -> bool;
 
     /// Pins `pages`, and gives no peer access. It is slow, so never called under an engine's lock.

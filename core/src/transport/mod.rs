@@ -29,7 +29,10 @@ pub use memory::{
 pub use ticket::Ticket;
 pub(crate) use ticket::{HalfOpen, Purpose};
 
-pub use crate::{buffer::copy, memory::pages::Pages};
+pub use crate::{
+    buffer::copy,
+    memory::{pages::Pages, store::Pins},
+};
 
 /// Every link carries packets of at least this size.
 pub const MIN_PACKET: usize = 8 * 1024;

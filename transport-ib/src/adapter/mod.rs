@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use verbline_core::transport::{Adapter, Atomic, Fault, Pages, Registration};
+use verbline_core::transport::{Adapter, Atomic, Fault, Pages, Pins, Registration};
 
 use self::loopback::SharedLoopback;
 pub(crate) use self::region::Region;
@@ -24,6 +24,7 @@ use crate::{
 /// It holds nothing of the device, so that only pools and regions delay the device's release.
 pub(crate) struct RdmaAdapter {
     id: u64,
+    pins: Arc<Pins>,
     device: Weak<Device>,
     numa_node: Option<u32>,
     has_windows: bool,
@@ -44,6 +45,7 @@ impl RdmaAdapter {
         let may_have_atomics = device.claims_atomics() && device.has_windows();
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
+            pins: Arc::default(),
             device: Arc::downgrade(device),
             numa_node: device.numa_node(),
             has_windows: device.has_windows(),
@@ -98,6 +100,10 @@ impl RdmaAdapter {
 impl Adapter for RdmaAdapter {
     fn id(&self) -> u64 {
         self.id
+    }
+
+    fn pins(&self) -> &Arc<Pins> {
+        &self.pins
     }
 
     fn numa_node(&self) -> Option<u32> {

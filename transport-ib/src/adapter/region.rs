@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use verbline_core::transport::{Fault, Pages, Registration};
+use verbline_core::transport::{Fault, Pages, Registration, Rights};
 
 use super::{SharedLoopback, lock};
 use crate::{
@@ -22,7 +22,7 @@ const SPARE_FOR_LINKS: usize = 512 * 1024;
 pub(crate) struct Region {
     memory: MemoryRegion,
     pages: Arc<Pages>,
-    /// What [`for_window`](Self::for_window) made last, for a range that is granted again.
+    /// What [`for_window`](Self::for_window) made last for reads, in case they are granted again.
     last_part: Mutex<Option<(Range<usize>, Arc<Self>)>>,
     loopback: Arc<SharedLoopback>,
 }
@@ -36,7 +36,7 @@ impl Region {
         loopback: Arc<SharedLoopback>,
     ) -> Result<Arc<Self>, Fault> {
         let (start, len) = (pages.start().addr().get(), pages.size());
-        let shares_a_page = pages.file().is_none() && !is_whole_pages(start, len);
+        let shares_a_page = pages.is_adopted() && !is_whole_pages(start, len);
         if shares_a_page && device.fork_needs_whole_pages() {
             return Err(explain::cannot(
                 "register a buffer that shares a page with other data",
@@ -88,19 +88,27 @@ impl Region {
     /// The region and its range to bind a window to, so that a peer reaches only `range` of this.
     ///
     /// Soft-RoCE checks an access against the bounds of the region, and ignores those of the
-    /// window. There a part is registered on its own.
+    /// window. There a part is registered on its own. So is whatever a peer may change: an
+    /// invalidation does not wait for a packet that is being copied, and a deregistration does.
     pub(crate) fn for_window(
         self: Arc<Self>,
         range: Range<usize>,
+        rights: Rights,
     ) -> io::Result<(Arc<Self>, Range<usize>)> {
         let (device, whole) = (self.memory.device(), 0..range.len());
-        if !device.is_soft_roce() || range == (0..self.memory.len()) {
+        let only_reads = Rights::READ.allow(rights);
+        if !device.is_soft_roce() || only_reads && range == (0..self.memory.len()) {
             return Ok((self, range));
+        }
+        let register =
+            || Self::on(device, self.pages.clone(), range.clone(), self.loopback.clone());
+        if !only_reads {
+            return Ok((register()?, whole));
         }
         let mut last_part = lock(&self.last_part);
         let part = match last_part.take().filter(|(last, _)| *last == range) {
             Some((_, part)) => part,
-            None => Self::on(device, self.pages.clone(), range.clone(), self.loopback.clone())?,
+            None => register()?,
         };
         *last_part = Some((range, part.clone()));
         Ok((part, whole))

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Instant};
 
 use rustc_hash::FxHashMap;
-use verbline_core::transport::{Fault, Host, ReceiveBudget};
+use verbline_core::transport::{Adapter, Fault, Host, ReceiveBudget};
 use verbline_ib_sys::*;
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     adapter::RdmaAdapter,
-    explain,
+    explain, fork,
     greeting::Greeting,
     mail::{ConnectionKey, Notice, Order, PoolKey},
     pool::Pool,
@@ -27,6 +27,15 @@ pub(super) struct DeviceEntry {
     deaf: bool,
     /// It takes no new links, and goes with its last pool.
     retired: bool,
+}
+
+impl Drop for DeviceEntry {
+    /// Regions would otherwise hold the device open, and keep its removal waiting.
+    fn drop(&mut self) {
+        if !fork::in_child() {
+            self.adapter.pins().release();
+        }
+    }
 }
 
 /// The control side's share of a pool. It outlives the lane's, so that the slow destruction

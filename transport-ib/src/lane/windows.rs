@@ -25,7 +25,7 @@ impl BoundWindow {
         if !device.has_windows() || !(1..=MAX_WINDOW).contains(&view.range.len()) {
             return None;
         }
-        let parts = Region::of(view.memory, &**device).for_window(view.range);
+        let parts = Region::of(view.memory, &**device).for_window(view.range, view.rights);
         let parts = parts.and_then(|part| Ok((part, pool.spare_windows.take(device)?)));
         let ((region, range), window) =
             parts.inspect_err(|error| tracing::debug!(%error, "cannot open a window")).ok()?;

@@ -65,6 +65,7 @@ impl Hub {
         rights: Rights,
         access: Access,
     ) -> Result<(), Violation> {
+        self.memory.engaged = 1;
         let memory = self.memory_of(index);
         memory.given.grants.insert(id, Remote { len, rights, access, mapped: None });
         if let Access::Mapped { file, .. } = access {
@@ -101,7 +102,11 @@ impl State {
         }
         let way = match (&remote.mapped, remote.access, peer.adapter()) {
             (Some(mapped), ..) => Way::Mapped(mapped.clone()),
-            (None, Access::Window { .. }, Some(adapter)) => Way::Adapter(adapter.clone()),
+            (None, Access::Window { atomics, .. }, Some(adapter))
+                if atomics || right != Rights::ATOMIC =>
+            {
+                Way::Adapter(adapter.clone())
+            }
             _ => Way::Messages,
         };
         Ok((remote.len, way))
@@ -110,7 +115,7 @@ impl State {
     /// Tells the owner that the last write of a revoked grant has ended.
     pub(crate) fn leave_grant(&mut self, key: PeerKey, id: GrantId) {
         if self.hub.check_session(key).is_ok() {
-            self.tell(key.index, &Note::Left(id));
+            self.tell(key.index, Note::Left(id));
         }
     }
 

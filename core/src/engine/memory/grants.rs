@@ -12,7 +12,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::WINDOW_TOKEN;
+use super::{Memory, WINDOW_TOKEN};
 use crate::{
     Error, ErrorKind,
     engine::{
@@ -54,6 +54,8 @@ pub(crate) enum Purpose {
         taken: bool,
         returned: bool,
     },
+    /// Its holder has been told that the revocation failed.
+    Abandoned,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,6 +93,7 @@ impl State {
         if let Purpose::Shared { sharing, .. } = &purpose {
             sharing.open_grants.fetch_add(1, Relaxed);
         }
+        memory.engaged = 1;
         let (store, window) = (memory.hold(store.clone()), Window::None);
         let (stands, ledger, waited) = (true, None, Duration::ZERO);
         memory.grants.insert(Owned {
@@ -115,7 +118,7 @@ impl State {
         let access = self.open_window(slot).or_else(|| self.open_mapping(slot));
         let Owned { id, peer, ref range, rights, .. } = self.hub.memory.grants[slot];
         let (len, access) = (range.len() as u64, access.unwrap_or(Access::Messages));
-        self.tell(peer.index, &Note::Granted { id, len, rights, access });
+        self.tell(peer.index, Note::Granted { id, len, rights, access });
     }
 
     fn open_window(&mut self, slot: usize) -> Option<Access> {
@@ -124,7 +127,7 @@ impl State {
         let adapter = peer.adapter().filter(|adapter| adapter.has_windows())?;
         let (link, memory) = (peer.session.channel.link()?, grant.store.registration(&**adapter)?);
         let atomics = grant.rights.allow(Rights::ATOMIC)
-            && matches!(&grant.purpose, Purpose::Shared { sharing, .. } if sharing.yields_to(adapter, &memory));
+            && matches!(&grant.purpose, Purpose::Shared { sharing, .. } if sharing.yields_to(&**adapter));
         let rights = if atomics { grant.rights } else { grant.rights.without_atomics() };
         if rights == Rights::default() || grant.range.is_empty() {
             return None;
@@ -230,11 +233,7 @@ impl Hub {
         let grant = &mut self.memory.grants[slot as usize];
         grant.stands = false;
         if let Some(ledger) = &grant.ledger {
-            let entry = Entry::of(ledger, grant.id);
-            entry.revoke();
-            if entry.has_writers() {
-                self.memory.draining.push(slot);
-            }
+            Entry::of(ledger, grant.id).revoke();
             if matches!(grant.purpose, Purpose::Loan { returned: false, .. }) {
                 grant.store.retire(grant.range.clone());
             }
@@ -262,15 +261,15 @@ impl Hub {
 
     /// Lets go of a grant that is revoked, if no access can be under way.
     pub(super) fn settle_grant(&mut self, slot: usize) {
-        let is_over = self.memory.grants.get(slot).is_some_and(|grant| {
-            let is_written =
-                grant.ledger.as_ref().is_some_and(|it| Entry::of(it, grant.id).has_writers());
-            !grant.stands && grant.window == Window::None && !is_written
-        });
-        if is_over {
-            self.memory.draining.retain(|&draining| draining as usize != slot);
-            let grant = self.memory.grants.remove(slot);
-            self.conclude_grant(grant.purpose, Ok(()));
+        let Memory { grants, draining, .. } = &mut self.memory;
+        let is_shut = |grant: &&Owned| !grant.stands && grant.window == Window::None;
+        let Some(grant) = grants.get(slot).filter(is_shut) else { return };
+        if grant.ledger.as_ref().is_some_and(|it| Entry::of(it, grant.id).has_writers()) {
+            draining.insert(slot);
+        } else {
+            draining.remove(&slot);
+            let purpose = grants.remove(slot).purpose;
+            self.conclude_grant(purpose, Ok(()));
         }
     }
 
@@ -285,29 +284,28 @@ impl Hub {
     /// Retires the bytes of the grants whose writers have not left within the peer timeout.
     pub(super) fn age_revocations(&mut self, elapsed: Duration) {
         for slot in self.memory.draining.clone() {
-            self.settle_grant(slot as usize);
-            let Some(grant) = self.memory.grants.get_mut(slot as usize) else { continue };
+            self.settle_grant(slot);
+            let Some(grant) = self.memory.grants.get_mut(slot) else { continue };
             grant.waited += elapsed;
-            if grant.waited >= self.terms.peer_timeout {
-                self.abandon_grant(slot as usize, "the peer stopped in the middle of a write");
+            if grant.waited < self.terms.peer_timeout {
+                continue;
+            }
+            let (peer, ledger) = (grant.peer, grant.ledger.as_ref().map(Arc::as_ptr));
+            self.abandon_grant(slot, "the peer stopped in the middle of a write");
+            // The slot stays taken while its ledger is in use, where the writer still counts.
+            let in_use = self.peer(peer).and_then(|peer| peer.memory()?.ledger.as_ref());
+            if in_use.map(Arc::as_ptr) != ledger {
+                self.memory.draining.remove(&slot);
+                self.memory.grants.remove(slot);
             }
         }
     }
 
-    /// Gives up waiting. The slot stays taken while its ledger is in use, as the writer still counts.
+    /// Gives up waiting for the end of a revoked grant.
     fn abandon_grant(&mut self, slot: usize, why: &str) {
         let grant = &mut self.memory.grants[slot];
         grant.store.retire(grant.range.clone());
-        let nothing = Purpose::Loan { bytes: Bytes::new(), taken: true, returned: true };
-        let purpose = mem::replace(&mut grant.purpose, nothing);
-        if grant.ledger.as_ref().is_some_and(|ledger| Arc::strong_count(ledger) == 1) {
-            self.memory.draining.retain(|&draining| draining as usize != slot);
-            self.memory.grants.remove(slot);
-        } else {
-            let empty = self.memory.hold(crate::Region::default().store);
-            let grant = &mut self.memory.grants[slot];
-            (grant.store, grant.range) = (empty, 0..0);
-        }
+        let purpose = mem::replace(&mut grant.purpose, Purpose::Abandoned);
         let message =
             format!("the revocation was not acknowledged, so the range is retired: {why}");
         self.conclude_grant(purpose, Err(Error::new(ErrorKind::PeerLost, message)));

@@ -93,7 +93,7 @@ impl State {
     /// Gives back a mapped blob that its receiver has dropped.
     pub(crate) fn return_loan(&mut self, key: PeerKey, id: GrantId) {
         if self.hub.check_session(key).is_ok() {
-            self.tell(key.index, &Note::Returned(id));
+            self.tell(key.index, Note::Returned(id));
         }
     }
 
@@ -125,6 +125,10 @@ impl State {
                 Ok(delivered) => at += usize::from(!delivered),
                 Err(violation) => return self.hub.memory_of(index).violation = Some(violation),
             }
+        }
+        // A reply that is delivered makes room in the window.
+        if self.hub.peers[index as usize].has_queued_calls() {
+            self.send_queued_calls(index);
         }
     }
 

@@ -1,6 +1,8 @@
 //! An engine's side of remote memory: the grants that it has made and been given, its operations,
 //! their emulation by messages, and the loans by which large messages move.
 
+mod answering;
+mod asking;
 mod emulation;
 mod given;
 mod grants;
@@ -9,6 +11,7 @@ mod ops;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    mem,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -44,9 +47,11 @@ pub(super) struct Memory {
     /// The operations ever started, which share the table of calls.
     pub(super) started: u64,
     /// The peers that have a [`PeerMemory`].
-    pub(super) peers: usize,
+    peers: usize,
+    /// 1 if a grant has stood in either direction since the last tick, so that notes are awaited.
+    pub(super) engaged: usize,
     /// The revoked grants that wait for a writer on this host.
-    draining: Vec<u32>,
+    draining: BTreeSet<usize>,
     mailbox: Arc<Mailbox>,
     staging: Arc<Staging>,
 }
@@ -80,8 +85,8 @@ pub(super) struct PeerMemory {
 impl Memory {
     /// `generation` should be random, so that the handle of another engine names no grant of this.
     pub(super) fn new(generation: u64, mailbox: Arc<Mailbox>, staging: Arc<Staging>) -> Self {
-        let (grants, ops, started, peers, draining) = Default::default();
-        Self { grants, generation, ops, started, peers, draining, mailbox, staging }
+        let (grants, ops, started, peers, engaged, draining) = Default::default();
+        Self { grants, generation, ops, started, peers, engaged, draining, mailbox, staging }
     }
 
     pub(super) fn grants(&self) -> usize {
@@ -118,7 +123,7 @@ impl PeerMemory {
             && self.given.is_empty()
             && !has_files
             && !self.has_loans()
-            && self.emulation.is_idle()
+            && !self.emulation.has_output()
             && self.notes.is_empty()
     }
 }
@@ -185,20 +190,25 @@ impl Hub {
         self.memory.peers -= 1;
         memory.owned.into_iter().for_each(|slot| self.end_grant(slot));
         if memory.ops > 0 {
-            self.calls.fail_all(index, why, &mut self.inbox);
-            self.orphan_ops(self.peers[index as usize].key(index));
+            self.orphan_ops(self.peers[index as usize].key(index), why);
         }
     }
 
     pub(super) fn tick_memory(&mut self, elapsed: Duration) {
         self.age_revocations(elapsed);
+        self.memory.engaged = usize::from(!self.memory.grants.is_empty());
         if self.memory.peers == 0 {
             return;
         }
+        let mut operating = Vec::new();
         for (index, peer) in &mut self.peers {
             let Some(memory) = peer.memory() else { continue };
+            self.memory.engaged |= usize::from(!memory.given.grants.is_empty());
             let dropped = memory.files_sent.extract_if(.., |_, store| store.strong_count() == 0);
             memory.notes.extend(dropped.map(|(name, _)| Note::Forget(name)));
+            // Those that are still wanted stall again.
+            memory.fresh.extend(memory.stalled.drain(..));
+            operating.extend((memory.ops > 0).then_some(index as u32));
             if memory.is_unused() {
                 peer.extras.as_mut().expect("it has memory").memory = None;
                 self.memory.peers -= 1;
@@ -206,6 +216,7 @@ impl Hub {
                 peer.flush_later(index as u32, &mut self.unflushed);
             }
         }
+        operating.into_iter().for_each(|index| self.forget_unwanted_requests(index));
     }
 }
 
@@ -228,21 +239,26 @@ impl State {
         self.move_windows(index);
         self.advance_pulls(index);
         self.start_fresh_ops(index);
-        for note in std::mem::take(&mut self.hub.memory_of(index).notes) {
-            self.tell(index, &note);
-        }
+        self.send_notes(index);
         if let Some(violation) = self.hub.memory_of(index).violation {
             self.hub.handle_violation(index, violation);
         }
     }
 
-    /// Sends a note ahead of every later message.
-    fn tell(&mut self, index: u32, note: &Note) {
-        let mut body = ArrayVec::<u8, 96>::new();
-        postcard::to_io(note, &mut body).expect("only a request to read is longer");
-        let peer = &mut self.hub.peers[index as usize];
-        peer.session
-            .stage_ahead(&mut self.lanes, Frame { kind: FrameKind::Note, call: 0, body: &body });
-        peer.flush_later(index, &mut self.hub.unflushed);
+    /// Sends a note after the earlier ones, and ahead of every later message.
+    fn tell(&mut self, index: u32, note: Note) {
+        self.hub.memory_of(index).notes.push(note);
+        self.send_notes(index);
+    }
+
+    fn send_notes(&mut self, index: u32) {
+        let mut notes = mem::take(&mut self.hub.memory_of(index).notes);
+        for note in notes.drain(..) {
+            let mut body = ArrayVec::<u8, 96>::new();
+            postcard::to_io(&note, &mut body).expect("only a request to read is longer");
+            let frame = Frame { kind: FrameKind::Note, call: 0, body: &body };
+            self.hub.peers[index as usize].session.stage_ahead(&mut self.lanes, frame);
+        }
+        self.hub.memory_of(index).notes = notes;
     }
 }

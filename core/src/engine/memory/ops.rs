@@ -30,13 +30,12 @@ const MOST_POSTS: u8 = 3;
 
 pub(crate) enum Job {
     /// The local offsets count from the start of the store.
-    Transfer {
-        direction: Direction,
-        spans: Vec<Span>,
-    },
+    Transfer { direction: Direction, spans: Vec<Span> },
     Atomic {
         offset: u64,
         atomic: Atomic,
+        /// The adapter that was found able to apply it.
+        adapter: Option<u64>,
     },
 }
 
@@ -52,8 +51,8 @@ pub(super) struct Op {
     /// Whether any of it may have reached the peer.
     pub(super) began: bool,
     value: u64,
-    /// The first error of a read that has more parts to be answered.
-    pub(super) failure: Option<Error>,
+    /// While it is emulated: its requests that are unanswered, and one for any still to send.
+    pub(super) threads: u32,
 }
 
 pub(super) enum Owner {
@@ -83,9 +82,11 @@ impl Engine {
         &self,
         op: u32,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(Result<u64, Error>, bool), Error>> {
+    ) -> Poll<(Result<u64, Error>, bool)> {
         loop {
-            let mut state = self.lock_here()?;
+            let Ok(mut state) = self.lock_here() else {
+                return Poll::Ready((Err(Error::forked().with_may_have_run(true)), true));
+            };
             let Op { owner: Owner::Caller(call), began, value, .. } =
                 state.hub.memory.ops[op as usize]
             else {
@@ -97,13 +98,15 @@ impl Engine {
                 let (_, in_use) = state.abandon_op(op);
                 drop(state);
                 let result = ending.map(|()| value).map_err(|error| error.with_may_have_run(began));
-                return Poll::Ready(Ok((result, in_use)));
+                return Poll::Ready((result, in_use));
             }
             if state.hub.calls.wanted == 1 {
                 state.flush();
             }
             if !state.hub.calls.slot(call).is_pending() {
-                continue;
+                // The flush may have left work for a driver that is asleep.
+                drop(state);
+                self.update(|_| ());
             } else if !self.wait(state, call, cx) {
                 return Poll::Pending;
             }
@@ -169,7 +172,7 @@ impl State {
             return self.hub.finish_op(number, Err(revoked()));
         };
         let Access::Window { key: window, epoch: granted_on, atomics } = remote.access else {
-            return memory.emulation.enqueue(number);
+            return memory.emulation.asking.enqueue(number);
         };
         let has_failed_here = op.posts.0 > 0 && op.posts.1 == epoch;
         let Some(link) = link.filter(|_| granted_on == epoch && !has_failed_here) else {
@@ -181,8 +184,8 @@ impl State {
             .and_then(|(it, store)| store.registration(it));
         let work = match (&op.job, local) {
             _ if op.posts.0 >= MOST_POSTS => None,
-            (&Job::Atomic { offset, atomic }, _)
-                if atomics && adapter.is_some_and(|it| it.has_atomics()) =>
+            (&Job::Atomic { offset, atomic, adapter: able }, _)
+                if atomics && adapter.is_some_and(|it| Some(it.id()) == able) =>
             {
                 Some(Work::Atomic { window, offset, atomic })
             }
@@ -194,7 +197,7 @@ impl State {
             }
             _ => None,
         };
-        let Some(work) = work else { return memory.emulation.enqueue(number) };
+        let Some(work) = work else { return memory.emulation.asking.enqueue(number) };
         (op.place, op.began, op.posts) = (Place::Posted, true, (op.posts.0 + 1, epoch));
         self.lanes[link.lane].submit(link.id, number.into(), work);
     }
@@ -220,7 +223,7 @@ impl Hub {
             posts: (0, 0),
             began: false,
             value: 0,
-            failure: None,
+            threads: 1,
         };
         let number = self.memory.ops.insert(op) as u32;
         let memory = self.memory_of(peer.index);
@@ -238,11 +241,9 @@ impl Hub {
         }
     }
 
-    /// Ends an operation that its session has finished with.
-    pub(super) fn finish_op(&mut self, number: u32, result: Result<u64, Error>) {
+    /// Gives the result to the owner of an operation, unless that has one.
+    pub(super) fn conclude_op(&mut self, number: u32, result: Result<u64, Error>) {
         let op = &mut self.memory.ops[number as usize];
-        let peer = op.peer;
-        op.place = Place::Done;
         if let Owner::Caller(call) = op.owner {
             let slot = self.calls.slot(call);
             match result {
@@ -253,12 +254,19 @@ impl Hub {
                 Ok(_) => {}
                 Err(error) => slot.fail(error, &mut self.inbox),
             }
-        } else if let Op { owner: Owner::Pull(landing), grant, .. } =
-            self.memory.ops.remove(number as usize)
-        {
-            self.handle_pulled(peer.index, grant, result.map(|_| landing));
+        } else if let Owner::Pull(landing) = mem::replace(&mut op.owner, Owner::Nobody) {
+            let (index, grant) = (op.peer.index, op.grant);
+            op.local = None;
+            self.handle_pulled(index, grant, result.map(|_| landing));
         }
-        self.peers[peer.index as usize].memory().expect("it has an operation").ops -= 1;
+    }
+
+    /// Ends an operation that its session has finished with.
+    pub(super) fn finish_op(&mut self, number: u32, result: Result<u64, Error>) {
+        self.conclude_op(number, result);
+        let index = self.memory.ops[number as usize].peer.index;
+        self.peers[index as usize].memory().expect("it has an operation").ops -= 1;
+        self.drop_op(number);
     }
 
     pub(super) fn handle_op_completed(&mut self, number: u32, outcome: Result<u64, Fault>) {
@@ -283,16 +291,19 @@ impl Hub {
             (op.peer, matches!(&op.job, Job::Transfer { spans, .. } if spans.is_empty()));
         let memory = self.memory_of(peer.index);
         if only_notifies {
-            memory.emulation.enqueue(number)
+            memory.emulation.asking.enqueue(number)
         } else {
             memory.fresh.push_back(number)
         }
     }
 
-    /// Cuts the operations of a peer loose from its session, which has ended.
-    pub(super) fn orphan_ops(&mut self, peer: PeerKey) {
+    /// Fails the operations of a session that has ended. An adapter keeps those that it has.
+    pub(super) fn orphan_ops(&mut self, peer: PeerKey, why: &Error) {
         let of_peer = self.memory.ops.iter().filter(|(_, op)| op.peer == peer);
         for (number, place) in of_peer.map(|(number, op)| (number, op.place)).collect::<Vec<_>>() {
+            if let Owner::Caller(call) = self.memory.ops[number].owner {
+                self.calls.slot(call).fail(why.clone(), &mut self.inbox);
+            }
             match place {
                 Place::Posted => self.memory.ops[number].place = Place::Orphaned,
                 Place::Queued => self.drop_op(number as u32),
