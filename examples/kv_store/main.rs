@@ -27,7 +27,7 @@ pub struct Options {
     #[arg(long)]
     only: Option<End>,
     /// How many puts each writer makes.
-    #[arg(long, default_value_t = 50_000)]
+    #[arg(long, default_value_t = 2_000)]
     puts: u64,
 }
 
