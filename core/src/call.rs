@@ -89,20 +89,57 @@ impl<'c, X: Exchange> Call<'c, X> {
         }
     }
 
-    /// Returns whether the call has ended already.
-    #[inline(always)]
-    fn send(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+    /// The first poll of a call.
+    #[inline(never)]
+    fn begin(&mut self, cx: &mut Context<'_>) -> Poll<X::Output> {
         let id = self.method.cached_id();
         if X::NOTIFIES || (id | self.timeout.bits() | Scope::ambient()) & SLOW_PATH != 0 {
             hint::cold_path();
-            return self.send_with_options(cx);
+            return self.poll_unusual(cx);
         }
         let Connection { engine, peer, .. } = self.connection;
         let mut room = Room::new();
         let mut request = Writer::new(&mut room, &engine.pool);
-        self.encode(id, &mut request)?;
-        let mut number = Numbered(&mut self.progress);
-        engine.start_call(*peer, self.method, self.timeout, &mut request, cx, &mut number)
+        if let Err(error) = self.encode(id, &mut request) {
+            return self.fail(error);
+        }
+        let number = &mut Numbered(&mut self.progress);
+        let started = request
+            .short()
+            .and_then(|it| engine.try_start_call(*peer, self.timeout, it, cx, number));
+        let Some(ended) = started else {
+            hint::cold_path();
+            let ended =
+                engine.start_call(*peer, self.method, self.timeout, &mut request, cx, number);
+            return self.go_on(ended, cx);
+        };
+        // It is all in its room, so there is nothing to drop.
+        mem::forget(request);
+        if ended { Pin::new(self).poll(cx) } else { Poll::Pending }
+    }
+
+    /// Follows a start, which tells whether there is more to poll.
+    #[inline(never)]
+    fn go_on(&mut self, started: Result<bool, Error>, cx: &mut Context<'_>) -> Poll<X::Output> {
+        match started {
+            Ok(true) => Pin::new(self).poll(cx),
+            Ok(false) => Poll::Pending,
+            Err(error) => self.fail(error),
+        }
+    }
+
+    #[inline(always)]
+    fn collect(&mut self, number: u32, cx: &mut Context<'_>) -> Poll<X::Output> {
+        let mut reply = ArrayVec::new();
+        if !self.connection.engine.take_short_reply(number, &mut reply) {
+            hint::cold_path();
+            return self.poll_at_length(number, cx);
+        }
+        self.progress = ManuallyDrop::new(Progress::Idle);
+        match X::decode(&reply) {
+            Ok(output) => Poll::Ready(output),
+            Err(error) => self.fail(error.into()),
+        }
     }
 
     #[inline(always)]
@@ -114,6 +151,7 @@ impl<'c, X: Exchange> Call<'c, X> {
         encoded.map_err(|error| self.connection.unencodable(error))
     }
 
+    /// Returns whether there is more to poll.
     #[inline(never)]
     fn send_with_options(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
         let (connection @ Connection { engine, peer, .. }, method) = (self.connection, self.method);
@@ -135,18 +173,15 @@ impl<'c, X: Exchange> Call<'c, X> {
         envelope.write(&mut request).map_err(|full| connection.unencodable(full.into()))?;
         self.encode(id, &mut request)?;
         let mut number = Numbered(&mut self.progress);
-        engine.start_any_call(*peer, method, timeout.into(), &mut request, cx, &mut number)
+        engine.start_call(*peer, method, timeout.into(), &mut request, cx, &mut number)
     }
 
     /// Deals with all but a call that is plain and new, or in flight.
     #[inline(never)]
     fn poll_unusual(&mut self, cx: &mut Context<'_>) -> Poll<X::Output> {
         let Progress::Routed(response) = &mut *self.progress else {
-            return match self.send_with_options(cx) {
-                Ok(true) => Pin::new(self).poll(cx),
-                Ok(false) => Poll::Pending,
-                Err(error) => self.fail(error),
-            };
+            let started = self.send_with_options(cx);
+            return self.go_on(started, cx);
         };
         let response = ready!(response.as_mut().poll(cx));
         *self.progress = Progress::Idle;
@@ -185,29 +220,10 @@ impl<X: Exchange> Future for Call<'_, X> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<X::Output> {
         let this = self.get_mut();
-        let number = loop {
-            match *this.progress {
-                Progress::Sent(number) => break number,
-                Progress::Idle => match this.send(cx) {
-                    Ok(true) => {}
-                    Ok(false) => return Poll::Pending,
-                    Err(error) => return this.fail(error),
-                },
-                _ => {
-                    hint::cold_path();
-                    return this.poll_unusual(cx);
-                }
-            }
-        };
-        let mut reply = ArrayVec::new();
-        if !this.connection.engine.take_short_reply(number, &mut reply) {
-            hint::cold_path();
-            return this.poll_at_length(number, cx);
-        }
-        this.progress = ManuallyDrop::new(Progress::Idle);
-        match X::decode(&reply) {
-            Ok(output) => Poll::Ready(output),
-            Err(error) => this.fail(error.into()),
+        match *this.progress {
+            Progress::Idle => this.begin(cx),
+            Progress::Sent(number) => this.collect(number, cx),
+            _ => this.poll_unusual(cx),
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use crate::{
     Error, Metadata, Pipe, Request, TraceContext,
-    engine::{Caller, Engine, LinkFacts, SLOW_PATH},
+    engine::{Caller, Engine, LinkFacts, PeerKey, SLOW_PATH},
     envelope::Envelope,
     settings::LONGEST_TIMEOUT,
 };
@@ -51,7 +51,8 @@ enum Allowance {
 /// request are made only when one does.
 pub(crate) struct Scope {
     engine: Arc<Engine>,
-    caller: Cell<Caller>,
+    peer: Cell<PeerKey>,
+    call: Cell<u32>,
     details: RefCell<Option<Details>>,
     /// Whether there are any, in a word that is cheap to test.
     has_details: Cell<bool>,
@@ -62,7 +63,7 @@ impl Context {
     pub fn current() -> Option<Self> {
         Scope::with_current(|scope| Self {
             engine: scope.engine.clone(),
-            caller: scope.caller.get(),
+            caller: scope.caller(),
             details: scope.completed(Details::clone),
         })
     }
@@ -181,7 +182,7 @@ impl Details {
 impl Scope {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
         let (details, has_details) = Default::default();
-        Self { engine, caller: Cell::new(Caller::NOBODY), details, has_details }
+        Self { engine, peer: Cell::new(PeerKey::NOBODY), call: Cell::new(0), details, has_details }
     }
 
     /// [`SLOW_PATH`] if this thread is in a handler, and otherwise 0.
@@ -210,9 +211,20 @@ impl Scope {
         SCOPE.set(self, run)
     }
 
-    #[inline(always)]
     pub(crate) fn begin(&self, caller: Caller) {
-        self.caller.set(caller);
+        self.begin_run(caller.peer);
+        self.begin_next(caller.call);
+    }
+
+    /// Begins a run of one peer's calls. Copying a whole caller for each would stall the processor.
+    #[inline(always)]
+    pub(crate) fn begin_run(&self, peer: PeerKey) {
+        self.peer.set(peer);
+    }
+
+    #[inline(always)]
+    pub(crate) fn begin_next(&self, call: u32) {
+        self.call.set(call);
         if self.has_details.get() {
             self.forget();
         }
@@ -248,6 +260,10 @@ impl Scope {
         result
     }
 
+    fn caller(&self) -> Caller {
+        Caller::of_small_request(self.peer.get(), self.call.get())
+    }
+
     fn with_current<R>(read: impl FnOnce(&Self) -> R) -> Option<R> {
         (Self::ambient() != 0).then(|| SCOPE.with(read))
     }
@@ -256,7 +272,7 @@ impl Scope {
         self.has_details.set(true);
         let mut details = self.details.borrow_mut();
         let details = details.get_or_insert_with(|| Details::plain((self.engine.clock)()));
-        details.complete(&self.engine, self.caller.get());
+        details.complete(&self.engine, self.caller());
         read(details)
     }
 }

@@ -146,7 +146,7 @@ impl Connection {
                 let mut room = Room::new();
                 let mut writer = encoded(Writer::new(&mut room, &engine.pool), engine, write)?;
                 let (timeout, number) = (Timeout::from(timeout), &mut call.number);
-                if !engine.start_any_call(self.peer, method, timeout, &mut writer, cx, number)? {
+                if !engine.start_call(self.peer, method, timeout, &mut writer, cx, number)? {
                     return Poll::Pending;
                 }
             }

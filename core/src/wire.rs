@@ -114,8 +114,16 @@ impl<'a> Frame<'a> {
         frames.first().is_some_and(|&kind| kind >= FrameKind::Begin as u8)
     }
 
-    /// Splits the first frame from the rest of a packet.
+    /// As [`split`](Self::split), but quicker, if the first frame is sound and of this kind.
     #[inline(always)]
+    pub(crate) fn split_if(kind: FrameKind, frames: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (header, rest) = frames.split_first_chunk()?;
+        let word = Some(u64::from_le_bytes(*header)).filter(|&word| word as u16 == kind as u16)?;
+        let (body, rest) = rest.split_at_checked(usize::from((word >> 16) as u16))?;
+        Some((Self { kind, call: (word >> 32) as u32, body }, rest))
+    }
+
+    /// Splits the first frame from the rest of a packet.
     pub(crate) fn split(frames: &'a [u8]) -> Result<(Self, &'a [u8]), Violation> {
         let (header, rest) = frames.split_first_chunk().ok_or("a frame has no header")?;
         let word = u64::from_le_bytes(*header);

@@ -43,6 +43,21 @@ impl<'a> Writer<'a> {
         self.tail.try_extend_from_slice(bytes).or_else(|_| self.spill(bytes))
     }
 
+    /// Appends the first `len` bytes of `block`, by a copy of fixed size.
+    #[inline(always)]
+    pub fn write_start<const N: usize>(
+        &mut self,
+        block: [u8; N],
+        len: usize,
+    ) -> Result<(), Overflow> {
+        let end = self.tail.len() + len;
+        match self.tail.try_extend_from_slice(&block) {
+            Ok(()) => self.tail.truncate(end),
+            Err(_) => self.spill(&block[..len])?,
+        }
+        Ok(())
+    }
+
     /// Takes `bytes` as the value of a field, without copying them. At most [`Blob::MOST`] fields
     /// can go so, each with at least [`Blob::SHORTEST`] bytes.
     pub fn attach(&mut self, field: u32, bytes: Bytes) {

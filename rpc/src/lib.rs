@@ -1,7 +1,6 @@
 //! Typed calls for verbline: serde and postcard over the calls of `verbline-core`.
 #![forbid(unsafe_code)]
 
-mod bounded;
 mod client;
 mod codec;
 mod field;

@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use verbline_core::{Blob, Error, Handled, Handler, HandlerError, Writer};
 
 use crate::{
-    codec::{decode_fields, encode},
+    codec::{decode, decode_fields, encode},
     field::Fields,
 };
 
@@ -50,7 +50,14 @@ where
         cx: &mut Context<'_>,
         reply: &mut Writer<'_>,
     ) -> Poll<Handled> {
-        let arguments = decode_fields(request, blobs).map_err(HandlerError::Request)?;
+        if !blobs.is_empty() {
+            // Apart from the usual case, whose arguments then stay in registers.
+            std::hint::cold_path();
+            let arguments = decode_fields(request, blobs).map_err(HandlerError::Request)?;
+            self.future.set(Some((self.method)(arguments)));
+            return std::hint::black_box(self as &mut dyn Handler).resume(cx, reply);
+        }
+        let arguments = decode(request).map_err(HandlerError::Request)?;
         self.future.set(Some((self.method)(arguments)));
         self.resume(cx, reply)
     }

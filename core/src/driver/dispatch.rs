@@ -20,7 +20,7 @@ use crate::{
     context::Scope,
     engine::{Caller, Engine, Inbox, Notice, PeerKey, Spawned},
     session::Pace,
-    wire::Frame,
+    wire::{Frame, FrameKind},
     writer::Room,
 };
 
@@ -112,9 +112,9 @@ impl<'s> Dispatcher<'s> {
     #[inline(always)]
     fn start_all(&mut self, peer: PeerKey, mut frames: &[u8], pace: Pace, scope: &Scope) -> usize {
         let mut count = 0;
-        while !frames.is_empty() {
-            let request;
-            (request, frames) = Frame::split(frames).expect("checked on arrival");
+        scope.begin_run(peer);
+        while let Some((request, rest)) = Frame::split_if(FrameKind::Request, frames) {
+            frames = rest;
             let caller = Caller::of_small_request(peer, request.call);
             if self.held.is_empty() || !self.held.contains_key(&peer) {
                 let pace = if frames.is_empty() { pace } else { Pace::Batched };

@@ -29,7 +29,7 @@ pub(super) struct Serving<'s> {
 }
 
 impl<'s> Dispatcher<'s> {
-    /// Starts a small request.
+    /// Starts a small request of the scope's run.
     #[inline(always)]
     pub(super) fn start(&mut self, caller: Caller, body: &[u8], pace: Pace, scope: &Scope) {
         let (id, arguments) = body.split_first_chunk::<METHOD_ID>().expect("checked on arrival");
@@ -37,7 +37,7 @@ impl<'s> Dispatcher<'s> {
             && self.gate.is_open()
             && self.methods.entry(method).count_unless_sampled()
         {
-            scope.begin(caller);
+            scope.begin_next(caller.call);
             match self.first_poll(method, arguments) {
                 Some(Poll::Ready(Ok(()))) => self.reply(caller, method, pace),
                 polled => self.set_aside(caller, method, polled, Span::none(), scope),

@@ -126,10 +126,11 @@ fn turn(
     scope: &Scope,
 ) -> Turn {
     let mut state = engine.state.lock_last();
-    state.flush();
+    state.flush_unless_gathering();
     let moved = state.poll() | state.needs_flush();
     let (expects_traffic, cost) = (state.expects_traffic(), state.poll_cost);
     if !state.inbox().is_empty() {
+        state.expect_calls();
         mem::swap(state.inbox(), inbox);
     } else if !engine.mailbox.is_raised() {
         return Turn { jobs: 0, busy: moved, woke_others: false, expects_traffic, cost };

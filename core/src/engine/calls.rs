@@ -17,6 +17,8 @@ use crate::{Body, Clock, Error, ErrorKind, session::Weight};
 /// A sweep costs a few nanoseconds a slot, so this keeps sweeping to a thousandth of the time.
 const SWEEP_PAUSE_PER_SLOT: Duration = Duration::from_micros(4);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_millis(100);
+/// A timeout may start late by this fraction of the node's own, which saves most sweeps.
+const LEISURE: u32 = 500;
 const END_OF_LIST: u32 = u32::MAX;
 
 /// A reply this short is copied to the stack of its future, which saves locking a second time.
@@ -29,9 +31,8 @@ pub(super) struct Calls {
     first_free: u32,
     /// Calls that have a future.
     pub(super) wanted: u32,
-    /// Calls that are queued or sent. Wider than its neighbour, or the compiler updates both as one
-    /// vector, and that load stalls on the last store to either.
-    pub(super) unsettled: u64,
+    /// The calls that the sessions have finished with.
+    settled: u64,
     /// The calls ever made, and how many of them a sweep has seen.
     pub(super) opened: u64,
     stamped: u64,
@@ -39,22 +40,30 @@ pub(super) struct Calls {
     epoch: Instant,
     next_deadline: Option<Instant>,
     no_sweep_before: Instant,
+    /// How long calls with the node's own timeout may wait for it to start, and until when.
+    leisure: Duration,
+    leisure_ends: Instant,
+    /// Whether a call with a shorter timeout waits for it to start.
+    hurried: bool,
 }
 
 impl Calls {
-    pub(super) fn new(clock: Clock) -> Self {
+    pub(super) fn new(clock: Clock, usual_timeout: Duration) -> Self {
         let now = clock();
         Self {
             slots: Vec::new(),
             first_free: END_OF_LIST,
             wanted: 0,
-            unsettled: 0,
+            settled: 0,
             opened: 0,
             stamped: 0,
             watches: Watches::new(clock),
             epoch: now,
             next_deadline: None,
             no_sweep_before: now,
+            leisure: LONGEST_SWEEP_PAUSE.min(usual_timeout / LEISURE),
+            leisure_ends: now,
+            hurried: false,
         }
     }
 
@@ -77,9 +86,14 @@ impl Calls {
         (slot.stage, slot.outcome, slot.task) = (stage, Outcome::Pending, task);
         (slot.peer, slot.weight, slot.timeout, slot.expiry) = (peer, weight, timeout, 0);
         self.wanted += 1;
-        self.unsettled += 1;
         self.opened += 1;
         call
+    }
+
+    /// The calls that are queued or sent.
+    #[inline]
+    pub(super) fn unsettled(&self) -> u64 {
+        self.opened - self.settled
     }
 
     #[cold]
@@ -116,7 +130,7 @@ impl Calls {
             slot.stage = Stage::Settled;
             slot.conclude(Outcome::Replied, inbox);
             slot.body.extend_from_slice(reply);
-            self.unsettled -= 1;
+            self.settled += 1;
         } else {
             self.handle_unusual_reply(call, inbox, reply);
         }
@@ -160,7 +174,7 @@ impl Calls {
         self.watches.end(call);
         let slot = &mut self.slots[call as usize];
         slot.stage = Stage::Settled;
-        self.unsettled -= 1;
+        self.settled += 1;
         if slot.outcome == Outcome::Unwanted {
             slot.next_free = mem::replace(&mut self.first_free, call);
         }
@@ -224,12 +238,20 @@ impl Calls {
         let slot = self.slot(call);
         (slot.timeout, slot.expiry) = (timeout, 0);
         self.stamped = u64::MAX;
+        self.expect(timeout);
+    }
+
+    /// Notes the timeout of a new call, which may be too short to start at leisure.
+    pub(super) fn expect(&mut self, timeout: Timeout) {
+        self.hurried |= Duration::from(timeout) / LEISURE < self.leisure;
     }
 
     /// When [`sweep`](Self::sweep) is next worth calling.
     pub(super) fn next_sweep(&self, now: Instant) -> Option<Instant> {
-        let wanted = if self.stamped != self.opened { Some(now) } else { self.next_deadline };
-        wanted.filter(|_| self.unsettled > 0).map(|at| at.max(self.no_sweep_before))
+        let stamping = if self.hurried { now } else { self.leisure_ends };
+        let stamping = (self.stamped != self.opened).then_some(stamping);
+        let wanted = stamping.into_iter().chain(self.next_deadline).min();
+        wanted.filter(|_| self.unsettled() > 0).map(|at| at.max(self.no_sweep_before))
     }
 
     /// Starts the timeouts of new calls, and returns the calls that ran out, with their timeouts.
@@ -247,7 +269,7 @@ impl Calls {
             }
         }
         self.next_deadline = next.map(|next| self.epoch + Duration::from_nanos(next));
-        self.stamped = self.opened;
+        (self.stamped, self.hurried, self.leisure_ends) = (self.opened, false, now + self.leisure);
         let pause = SWEEP_PAUSE_PER_SLOT * self.slots.len() as u32;
         self.no_sweep_before = now + pause.min(LONGEST_SWEEP_PAUSE);
         expired
@@ -255,7 +277,7 @@ impl Calls {
 
     /// Gives back the memory of a burst, once no call has been made since the last check.
     pub(super) fn shrink_if_idle(&mut self) {
-        let is_idle = self.wanted == 0 && self.unsettled == 0;
+        let is_idle = self.wanted == 0 && self.unsettled() == 0;
         if is_idle && mem::replace(&mut self.stamped, self.opened) == self.opened {
             (self.slots, self.first_free) = (Vec::new(), END_OF_LIST);
             (self.next_deadline, self.no_sweep_before) = (None, self.epoch);

@@ -48,8 +48,9 @@ impl State {
         request: &mut Writer<'_>,
         timeout: Timeout,
     ) -> Result<u32, Error> {
+        self.hub.calls.expect(timeout);
         // Notifications that are unanswered count as company, so that a run of them shares packets.
-        let alone = self.hub.calls.unsettled == 0;
+        let alone = self.hub.calls.unsettled() == 0;
         let sent =
             request.whole().and_then(|it| self.try_send_call(index, it, timeout, None, alone));
         sent.map_or_else(|| self.queue_call(index, request, timeout), Ok)

@@ -122,7 +122,7 @@ impl State {
             self.hub.see_off_if_idle(index);
         }
         let streams = self.hub.open_streams();
-        self.hub.clients.is_empty() && self.hub.calls.unsettled <= streams as u64
+        self.hub.clients.is_empty() && self.hub.calls.unsettled() <= streams as u64
     }
 
     /// Ends the sessions of the clients that proved the key of this name, and counts them.

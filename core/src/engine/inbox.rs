@@ -37,8 +37,6 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(crate) const NOBODY: Self = Self { peer: PeerKey::NOBODY, call: 0, weight: Weight::SMALL };
-
     #[inline]
     pub(crate) fn of_small_request(peer: PeerKey, call: u32) -> Self {
         Self { peer, call, weight: Weight::SMALL }

@@ -1,11 +1,13 @@
 //! Which of an engine's lanes are served first, and how much at a time.
 
 use super::{State, peers::LinkSlot, receive::Arrivals};
-use crate::{Class, Traffic};
+use crate::{Class, Traffic, session::Ration, transport::MIN_PACKET};
 
 /// How much of a large message one flush sends, which bounds how long it holds the engine. On TCP
 /// this is 1 MiB with its head, in one system call.
-const PIECES_PER_FLUSH: usize = 18;
+const FULL_RATION: Ration = Ration { pieces: 18, longest: usize::MAX };
+/// The same beside a more urgent class. Where a packet costs a system call, it is a whole one.
+const COURTEOUS_PIECE: usize = MIN_PACKET;
 /// An urgent lane that has data can keep the others from being polled this many times in a row.
 const POLLS_DEFERRED: u32 = 8;
 /// A poll that makes a system call takes as long as this many that do not.
@@ -19,6 +21,7 @@ pub(super) struct Links {
     priority: i8,
     /// Whether a more urgent class has a link on this engine.
     courteous: bool,
+    pub(super) ration: Ration,
     /// Of the sessions that have ended or been counted.
     pub(super) traffic: Traffic,
 }
@@ -26,11 +29,15 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn new(scheme: &'static str, class: &Class) -> Self {
         let (open, slots, courteous, traffic) = Default::default();
-        Self { open, slots, scheme, priority: class.priority, courteous, traffic }
-    }
-
-    pub(super) fn pieces_per_flush(&self) -> usize {
-        if self.courteous { 1 } else { PIECES_PER_FLUSH }
+        Self {
+            open,
+            slots,
+            scheme,
+            priority: class.priority,
+            courteous,
+            ration: FULL_RATION,
+            traffic,
+        }
     }
 }
 
@@ -61,6 +68,9 @@ impl State {
         for (lane, links) in self.lanes.iter_mut().zip(links) {
             links.courteous = most_urgent.is_some_and(|priority| priority > links.priority);
             lane.set_courteous(links.courteous);
+            let longest = if lane.polls_the_kernel() { usize::MAX } else { COURTEOUS_PIECE };
+            links.ration =
+                if links.courteous { Ration { pieces: 1, longest } } else { FULL_RATION };
         }
         let costly = self.live_lanes.iter().any(|&lane| self.lanes[lane].polls_the_kernel());
         self.poll_cost = if costly { KERNEL_POLL_COST } else { 1 };

@@ -207,7 +207,7 @@ impl Hub {
             clients: BTreeMap::new(),
             links,
             greeting: 0,
-            calls: Calls::new(clock),
+            calls: Calls::new(clock, terms.call_timeout),
             inbox: Box::default(),
             unflushed: Vec::new(),
             chores: Vec::new(),

@@ -164,14 +164,17 @@ impl Hub {
         let (key, mut frames, end) = (peer.key(index), &bytes[run_start..], bytes.len());
         let sizes = METHOD_ID..=peer.session.longest_body().min(LONGEST_WHOLE);
         while !frames.is_empty() {
-            let frame;
-            (frame, frames) = Frame::split(frames)?;
-            if frame.kind == FrameKind::Request {
-                if !sizes.contains(&frame.body.len()) {
+            if let Some((request, rest)) = Frame::split_if(FrameKind::Request, frames) {
+                if !sizes.contains(&request.body.len()) {
                     return Err("a request is outside the agreed sizes");
                 }
                 peer.admit_request(Weight::SMALL)?;
-            } else if frame.kind == FrameKind::Cancel && frame.body.is_empty() {
+                frames = rest;
+                continue;
+            }
+            let frame;
+            (frame, frames) = Frame::split(frames)?;
+            if frame.kind == FrameKind::Cancel && frame.body.is_empty() {
                 let run = mem::replace(&mut run_start, end - frames.len())..run_start - HEADER;
                 notices.extend((!run.is_empty()).then_some(Notice::Requests(key, run)));
                 if let Some(left) = peer.cancels_allowed.checked_sub(1) {
@@ -191,37 +194,32 @@ impl Hub {
 
     #[inline(always)]
     fn handle_answers(&mut self, index: u32, mut frames: &[u8]) -> Result<(), Violation> {
-        let mut window = &mut self.peers[index as usize].session.window;
-        while !frames.is_empty() {
-            let frame;
-            (frame, frames) = Frame::split(frames)?;
-            if frame.kind == FrameKind::Reply {
+        loop {
+            let window = &mut self.peers[index as usize].session.window;
+            while let Some((reply, rest)) = Frame::split_if(FrameKind::Reply, frames) {
                 let weight =
-                    self.calls.handle_reply(index, frame.call, &mut self.inbox, frame.body);
+                    self.calls.handle_reply(index, reply.call, &mut self.inbox, reply.body);
                 window.leave(weight.ok_or(NOT_CALLED)?);
-            } else {
-                self.handle_failure(index, frame.kind, frame.call, frame.body)?;
-                window = &mut self.peers[index as usize].session.window;
+                frames = rest;
             }
+            if frames.is_empty() {
+                return Ok(());
+            }
+            frames = self.handle_failure(index, frames)?;
         }
-        Ok(())
     }
 
+    /// Returns the frames that follow it.
     #[cold]
-    fn handle_failure(
-        &mut self,
-        index: u32,
-        kind: FrameKind,
-        call: u32,
-        body: &[u8],
-    ) -> Result<(), Violation> {
+    fn handle_failure<'f>(&mut self, index: u32, frames: &'f [u8]) -> Result<&'f [u8], Violation> {
+        let (Frame { kind, call, body }, rest) = Frame::split(frames)?;
         if kind != FrameKind::Failure {
             return Err("a server sent a frame that is not for a client");
         }
         let error = read_failure(body)?;
         self.calls.sent_to(index, call).ok_or(NOT_CALLED)?;
         self.note_unheard(call, &error);
-        self.conclude_call(index, call, Err(error))
+        self.conclude_call(index, call, Err(error)).map(|()| rest)
     }
 
     fn conclude_call(

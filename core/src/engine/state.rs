@@ -18,13 +18,16 @@ use crate::{
     Clock, Error, ErrorKind, Settings,
     buffer::Pool,
     control::Postbox,
-    session::{Link, TICK, Terms},
+    session::{Link, Ration, TICK, Terms},
     transport::{Doorbell, Lane},
 };
 
 /// On standby only ticks and calls poll the lanes. Each does so often enough for the heartbeats of
 /// this many links.
 const LINKS_PER_STANDBY_POLL: usize = 8;
+
+/// Some 15 us on TCP, where each packet saved is worth 5, and under 1 us elsewhere.
+const GATHERING_POLLS: u32 = 32;
 
 pub(crate) struct State {
     pub(super) lanes: Vec<Box<dyn Lane>>,
@@ -33,6 +36,8 @@ pub(crate) struct State {
     pub(super) polls_deferred: u32,
     /// How many of the quickest polls an empty one is worth.
     pub(crate) poll_cost: usize,
+    /// How many more of the driver's turns leave what is staged.
+    gathering: u32,
     pub(super) hub: Hub,
     pub(super) parking: Parking,
     pub(super) solitude: Solitude,
@@ -69,6 +74,7 @@ impl State {
             live_lanes: Vec::new(),
             polls_deferred: 0,
             poll_cost: 1,
+            gathering: 0,
             parking: Parking::Awake,
             solitude: Solitude::new(settings.idle),
             stopped: false,
@@ -95,6 +101,26 @@ impl State {
         }
     }
 
+    /// Notes that the callers in the inbox are about to be woken, and will likely call again.
+    #[inline]
+    pub(crate) fn expect_calls(&mut self) {
+        if self.hub.inbox.wakers.len() > 1 {
+            self.gathering = GATHERING_POLLS;
+        }
+    }
+
+    /// While other threads are still collecting replies, their next calls can share a packet.
+    #[inline]
+    pub(crate) fn flush_unless_gathering(&mut self) {
+        if self.gathering > 0 {
+            let has_uncollected = u64::from(self.hub.calls.wanted) > self.hub.calls.unsettled();
+            self.gathering = if has_uncollected { self.gathering - 1 } else { 0 };
+        }
+        if self.gathering == 0 {
+            self.flush();
+        }
+    }
+
     #[inline(never)]
     fn flush_peers(&mut self) {
         let mut unflushed = mem::take(&mut self.hub.unflushed);
@@ -116,10 +142,10 @@ impl State {
             self.send_queued_calls(index);
         }
         let peer = &mut self.hub.peers[index as usize];
-        let pieces = self.hub.links[peer.lane].pieces_per_flush();
+        let ration = self.hub.links[peer.lane].ration;
         let more = match peer.extras {
-            None => peer.session.flush(&mut self.lanes, pieces),
-            Some(_) => self.flush_with_extras(index, pieces),
+            None => peer.session.flush(&mut self.lanes, ration),
+            Some(_) => self.flush_with_extras(index, ration),
         };
         // Its memory may have shown it to be breaking the protocol.
         let Some(peer) = self.hub.peers.get_mut(index as usize) else { return false };
@@ -135,7 +161,7 @@ impl State {
 
     /// Large messages, streams and emulated operations take turns to go first, so that none starves.
     #[inline(never)]
-    fn flush_with_extras(&mut self, index: u32, pieces: usize) -> bool {
+    fn flush_with_extras(&mut self, index: u32, ration: Ration) -> bool {
         self.advance_memory(index);
         let extras = self.hub.peers.get_mut(index as usize).and_then(|peer| peer.extras.as_mut());
         let Some(extras) = extras else { return false };
@@ -143,9 +169,9 @@ impl State {
         let mut more = false;
         for turn in extras.turn..extras.turn + 3 {
             more |= match turn % 3 {
-                0 => self.hub.peers[index as usize].session.flush(&mut self.lanes, pieces),
-                1 => self.flush_pipes(index, pieces),
-                _ => self.flush_emulation(index, pieces),
+                0 => self.hub.peers[index as usize].session.flush(&mut self.lanes, ration),
+                1 => self.flush_pipes(index, ration.pieces),
+                _ => self.flush_emulation(index, ration.pieces),
             };
         }
         self.release_notifications(index);
@@ -247,7 +273,7 @@ impl State {
     #[inline]
     pub(crate) fn expects_traffic(&self) -> bool {
         let Hub { calls, clients, greeting, memory, .. } = &self.hub;
-        calls.unsettled > 0 || !clients.is_empty() || greeting + memory.engaged > 0
+        calls.unsettled() > 0 || !clients.is_empty() || greeting + memory.engaged > 0
     }
 
     /// Records that the driver is about to sleep, unless there is work.

@@ -106,34 +106,32 @@ impl Solitude {
 }
 
 impl Engine {
-    /// Sends a request, notes the call's number, and returns whether the call has ended already.
+    /// Sends a plain, short request if nothing stands in its way, notes the call's number, and
+    /// returns whether the call has ended already.
     #[inline(always)]
-    pub(crate) fn start_call(
+    pub(crate) fn try_start_call(
         &self,
         peer: PeerKey,
-        method: &'static Method,
         timeout: Timeout,
-        request: &mut Writer<'_>,
+        request: &[u8],
         cx: &mut Context<'_>,
         number: &mut impl Numbering,
-    ) -> Result<bool, Error> {
+    ) -> Option<bool> {
         let task = Running::now().task_of(self, cx.waker());
-        if let Some(request) = request.short()
-            && let Some(mut state) = self.lock_unless_forked()
-            && !state.hub.calls.watches.sampler.is_due(state.hub.calls.opened)
-            && let alone = state.hub.calls.wanted == 0
-            && let Some(call) = state.try_send_call(peer.index, request, timeout, task, alone)
-        {
-            number.note(call);
-            return Ok(task.is_none() && self.wait_elsewhere(state, call, cx));
+        let mut state = self.lock_unless_forked()?;
+        let calls = &state.hub.calls;
+        if calls.watches.sampler.is_due(calls.opened) {
+            return None;
         }
-        hint::cold_path();
-        self.start_any_call(peer, method, timeout, request, cx, number)
+        let alone = calls.wanted == 0;
+        let call = state.try_send_call(peer.index, request, timeout, task, alone)?;
+        number.note(call);
+        Some(task.is_none() && self.wait_elsewhere(state, call, cx))
     }
 
     /// The same for a request of any size or kind, which may have to wait or be timed.
     #[inline(never)]
-    pub(crate) fn start_any_call(
+    pub(crate) fn start_call(
         &self,
         peer: PeerKey,
         method: &'static Method,

@@ -59,6 +59,13 @@ pub(crate) enum Pace {
     Batched,
 }
 
+/// How much of its large messages a session sends in one flush.
+#[derive(Clone, Copy)]
+pub(crate) struct Ration {
+    pub(crate) pieces: usize,
+    pub(crate) longest: usize,
+}
+
 /// The default is a session that is not established: its window admits no call.
 #[derive(Default)]
 pub(crate) struct Session {
@@ -196,13 +203,13 @@ impl Session {
         self.outbound.cancel(&mut self.channel, lanes, call);
     }
 
-    /// Commits what the link will take, with up to `pieces` of large messages, and returns whether
+    /// Commits what the link will take, within `ration`, and returns whether
     /// it would take more. The lanes need a flush afterwards.
-    pub(crate) fn flush(&mut self, lanes: &mut Lanes, pieces: usize) -> bool {
+    pub(crate) fn flush(&mut self, lanes: &mut Lanes, ration: Ration) -> bool {
         let (outbound, channel) = (&mut self.outbound, &mut self.channel);
         channel.replay(lanes);
         let more = outbound.flush_small(channel, lanes)
-            && (0..pieces).all(|_| outbound.send_piece(channel, lanes));
+            && (0..ration.pieces).all(|_| outbound.send_piece(channel, lanes, ration.longest));
         channel.settle_ack(lanes);
         more
     }

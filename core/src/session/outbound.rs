@@ -185,7 +185,12 @@ impl Outbound {
     }
 
     /// Returns whether there may be more to send at once.
-    pub(super) fn send_piece(&mut self, channel: &mut Channel, lanes: &mut Lanes) -> bool {
+    pub(super) fn send_piece(
+        &mut self,
+        channel: &mut Channel,
+        lanes: &mut Lanes,
+        longest: usize,
+    ) -> bool {
         let Some(large) = self.large.front_mut() else { return false };
         let (call, start) = (large.call, large.sent.unwrap_or(0));
         let mut head = ArrayVec::<u8, 512>::new();
@@ -196,7 +201,7 @@ impl Outbound {
             head.extend(Frame { kind: FrameKind::Begin, call, body: &parts }.header());
             head.extend(parts);
         }
-        let end = large.part.len().min(start + self.piece - head.len());
+        let end = large.part.len().min(start + self.piece.min(longest) - head.len());
         let piece = Frame { kind: FrameKind::Piece, call, body: &large.part[start..end] };
         head.extend(piece.header());
         let sent = match &large.part {

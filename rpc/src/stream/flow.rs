@@ -11,7 +11,7 @@ use verbline_core::{DecodeError, EncodeError, Error, ErrorKind, Pipe, yield_once
 
 use super::Streaming;
 use crate::{
-    codec::{decode, unencodable},
+    codec::{append, decode},
     field::{Field, Message},
 };
 
@@ -147,7 +147,7 @@ async fn write_all(pipe: &Pipe, mut bytes: &[u8]) -> Result<(), Error> {
 fn push<T: Message>(batch: &mut Vec<u8>, item: T, pipe: &Pipe) -> Result<(), Error> {
     let start = batch.len();
     batch.extend([0; LENGTH]);
-    let encoded = postcard::to_io(&Field(item), &mut *batch).map(drop).map_err(unencodable);
+    let encoded = append(&Field(item), batch);
     let length = batch.len() - start - LENGTH;
     let error = match encoded {
         Ok(()) if length <= pipe.longest_message() => {

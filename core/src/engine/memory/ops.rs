@@ -127,6 +127,7 @@ impl State {
         self.hub.check_session(key)?;
         self.solitude.count_call(self.hub.calls.wanted == 0);
         self.hub.memory.started += 1;
+        self.hub.calls.expect(timeout.into());
         let call =
             self.hub.calls.open(key.index, Stage::Working, Weight::SMALL, timeout.into(), None);
         Ok(self.hub.add_op(key, grant, job, local, Owner::Caller(call)))
