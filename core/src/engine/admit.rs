@@ -36,8 +36,6 @@ impl State {
     }
 
     pub(crate) fn remove_server(&mut self, key: PeerKey) {
-        // Notifications may be staged.
-        self.flush();
         self.hub.end_session(key.index, &Error::closed(), "its handle was dropped");
         self.hub.peers.remove(key.index as usize);
     }

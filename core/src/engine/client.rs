@@ -41,16 +41,17 @@ impl State {
         Some(call)
     }
 
-    /// Takes any sealed request, and returns the call's number.
+    /// Takes any sealed request, and returns the call's number. A run of notifications shares a
+    /// doorbell, since none waits for the one before.
     pub(super) fn send_or_queue_call(
         &mut self,
         index: u32,
         request: &mut Writer<'_>,
         timeout: Timeout,
+        notifies: bool,
     ) -> Result<u32, Error> {
         self.hub.calls.expect(timeout);
-        // Notifications that are unanswered count as company, so that a run of them shares packets.
-        let alone = self.hub.calls.unsettled() == 0;
+        let alone = !notifies && self.hub.calls.wanted == 0;
         let sent =
             request.whole().and_then(|it| self.try_send_call(index, it, timeout, None, alone));
         sent.map_or_else(|| self.queue_call(index, request, timeout), Ok)
@@ -95,7 +96,7 @@ impl State {
         hub.calls.watches.note_notification(call, method);
         let slot = hub.calls.slot(call);
         let peer = &mut hub.peers[slot.peer as usize];
-        if slot.stage == Stage::Sent && peer.session.backlog() == 0 {
+        if slot.stage == Stage::Sent && peer.session.hand_over(&mut self.lanes, slot.weight) {
             slot.outcome = Outcome::Ended;
         } else {
             slot.outcome = Outcome::Watched;
@@ -114,7 +115,7 @@ impl State {
             let Some(_) = hub.calls.watches.notification(call) else { return false };
             let slot = hub.calls.slot(call);
             let waits = slot.is_pending() && slot.peer == index;
-            if waits && slot.stage == Stage::Sent && session.backlog() == 0 {
+            if waits && slot.stage == Stage::Sent && session.hand_over(&mut self.lanes, slot.weight) {
                 slot.conclude(Outcome::Ended, &mut hub.inbox);
                 return false;
             }

@@ -190,7 +190,7 @@ impl State {
         per_turn: bool,
         waiters: Arc<Waiters>,
     ) -> Result<u32, Error> {
-        let call = self.send_or_queue_call(peer.index, request, timeout)?;
+        let call = self.send_or_queue_call(peer.index, request, timeout, false)?;
         self.hub.calls.slot(call).waker = Some(waiters.clone().into());
         // A stream can last for ever, and must not keep other calls from counting as alone.
         self.hub.calls.wanted -= 1;

@@ -146,7 +146,7 @@ impl Engine {
         let mut state = self.lock_here()?;
         let calls = &mut state.hub.calls;
         let sample = if notifies { None } else { calls.watches.sample(calls.opened) };
-        let call = state.send_or_queue_call(peer.index, request, timeout)?;
+        let call = state.send_or_queue_call(peer.index, request, timeout, notifies)?;
         number.note(call);
         request.discard();
         if let Some(sample) = sample {
