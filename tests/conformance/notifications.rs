@@ -42,11 +42,15 @@ pub async fn a_sender_waits_only_for_the_window(rig: &Rig) {
 
 pub async fn notifications_outlive_their_sender(rig: &Rig) {
     let server = rig.server(|node| node).await;
-    for (number, len) in [(0, 0), (1, 600_000)] {
+    let mut sent = 0;
+    for (count, len) in [(1, 0), (1, 600_000), (300, 3000)] {
         let client = WitnessClient::new(rig.dial(&server.address, |node| node).await.unwrap());
-        client.note(number, pattern(len, number)).await.unwrap();
+        for number in sent..sent + count {
+            client.note(number, pattern(len, number)).await.unwrap();
+        }
         drop(client);
-        server.prober.until_notes(number as usize + 1).await;
+        sent += count;
+        server.prober.until_notes(sent as usize).await;
     }
 }
 
