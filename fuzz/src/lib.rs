@@ -10,6 +10,8 @@ pub mod at_server;
 pub mod decoder;
 #[path = "../../core/tests/bad_input/dice.rs"]
 mod dice;
+#[path = "../../core/tests/bad_input/extras.rs"]
+mod extras;
 #[path = "../../transport-ib/src/greeting.rs"]
 mod greeting;
 #[path = "../../core/tests/bad_input/handshake.rs"]

@@ -50,10 +50,26 @@ fn compose(rogue: &mut Rogue<'_>) -> Vec<Vec<u8>> {
     if rogue.dice.one_in(4) {
         return vec![rogue.frame(CANCEL, call, &[])];
     }
+    if rogue.dice.one_in(3) {
+        return rogue.extra(call);
+    }
     // 0 announces an envelope.
     let id = METHODS.get(rogue.dice.below(4)).map(|method| method.id().unwrap());
     let mut body = id.unwrap_or_else(|| rogue.dice.pick(&[0, 9])).to_le_bytes().to_vec();
+    if rogue.dice.one_in(4) {
+        body.splice(..0, envelope(rogue));
+    }
     let choices = rogue.dice.pick(&[2, 5, LENGTHS.len()]);
     body.resize(rogue.dice.pick(&LENGTHS[..choices]), 7);
     rogue.message(REQUEST, call, &body)
+}
+
+/// With a timeout from none at all to more than a clock can hold, a trace and metadata.
+fn envelope(rogue: &mut Rogue<'_>) -> Vec<u8> {
+    let timeout =
+        (rogue.dice.pick(&[0, 1, u64::MAX]), rogue.dice.pick(&[0, 999_999_999, u32::MAX]));
+    let (trace, metadata) =
+        ((1_u128, 1_u64, true), vec![("k", "v"); rogue.dice.pick(&[0, 1, 1100])]);
+    let timeout = rogue.dice.pick(&[None, Some(timeout), Some(timeout)]);
+    postcard::to_stdvec(&([0_u8; 8], timeout, Some(trace), Some(metadata))).unwrap()
 }

@@ -5,6 +5,7 @@
 mod at_client;
 mod at_server;
 mod dice;
+mod extras;
 mod handshake;
 mod key_file;
 mod network;
@@ -40,6 +41,12 @@ fn assert_provoked(goodbyes: &rogue::Goodbyes, own_violations: &[&str]) {
         "a piece belongs to no message",
         "a piece overruns its message",
         "a small message shares a packet with a large one",
+        "a note on memory is malformed",
+        "it reached outside a grant or its rights",
+        "it sent bytes that were not asked for",
+        "it answered a request that was not made",
+        "it cut a read short",
+        "it did not lend the bytes that its message names",
     ];
     let is_missing =
         |violation: &&&str| !goodbyes.iter().any(|reason| reason.ends_with(**violation));
@@ -49,18 +56,20 @@ fn assert_provoked(goodbyes: &rogue::Goodbyes, own_violations: &[&str]) {
 
 #[test]
 fn a_server_outlasts_any_client() {
-    let goodbyes = inputs(0..200, 3000).flat_map(|bytes| at_server::check(&bytes)).collect();
+    let goodbyes = inputs(0..400, 3000).flat_map(|bytes| at_server::check(&bytes)).collect();
     let own_violations = [
         "a request is outside the agreed sizes",
         "a client sent a frame that is not for a server",
         "it sent more requests than the window allows",
+        "a stream's credit has no amount",
+        "a stream went beyond its credit or its end",
     ];
     assert_provoked(&goodbyes, &own_violations);
 }
 
 #[test]
 fn a_client_outlasts_any_server() {
-    let goodbyes = inputs(0..200, 3000).flat_map(|bytes| at_client::check(&bytes)).collect();
+    let goodbyes = inputs(0..400, 3000).flat_map(|bytes| at_client::check(&bytes)).collect();
     let own_violations = [
         "it answered a call that was not made",
         "a server sent a frame that is not for a client",

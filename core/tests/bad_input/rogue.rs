@@ -7,6 +7,7 @@ use verbline_core::transport::MIN_PACKET;
 
 use crate::{
     dice::Dice,
+    extras::Heard,
     network::End,
     world::{MAX_CALLS, MAX_MESSAGE, TIMEOUT, World},
 };
@@ -15,15 +16,16 @@ pub const REQUEST: u32 = 1;
 pub const REPLY: u32 = 2;
 pub const FAILURE: u32 = 3;
 pub const CANCEL: u32 = 4;
-const BEGIN: u32 = 5;
-const PIECE: u32 = 6;
+pub const BEGIN: u32 = 5;
+pub const PIECE: u32 = 6;
+pub const NOTE: u32 = 9;
 
 const DATA: u32 = 1;
 const ACK: u32 = 2;
 const GOODBYE: u32 = 3;
 
 const HEADER: usize = 8;
-const WHOLE: usize = MIN_PACKET - 2 * HEADER;
+pub const WHOLE: usize = MIN_PACKET - 2 * HEADER;
 /// Of bodies: around each limit. The first five fit a frame.
 pub const LENGTHS: [usize; 10] =
     [8, 40, 300, 2400, WHOLE, WHOLE + 1, 20_000, MAX_MESSAGE + 64, MAX_MESSAGE + 65, 0];
@@ -44,14 +46,15 @@ pub struct Rogue<'a> {
     pub received: u32,
     /// The calls that the node has made and that are not answered.
     pub asked: Vec<u32>,
+    pub heard: Heard,
     pub goodbyes: Goodbyes,
     reads: bool,
 }
 
 impl<'a> Rogue<'a> {
     pub fn new(dice: Dice<'a>) -> Self {
-        let (end, sent, received, asked, goodbyes) = Default::default();
-        Self { dice, end, sent, received, asked, goodbyes, reads: true }
+        let (end, sent, received, asked, heard, goodbyes) = Default::default();
+        Self { dice, end, sent, received, asked, heard, goodbyes, reads: true }
     }
 
     pub fn is_linked(&self) -> bool {
@@ -194,10 +197,13 @@ impl<'a> Rogue<'a> {
                 && let Some((&[kind, _, low, high, call @ ..], body)) =
                     rest.split_first_chunk::<HEADER>()
             {
-                if let REQUEST | BEGIN = kind.into() {
-                    self.asked.push(u32::from_le_bytes(call));
+                let frame;
+                (frame, rest) = body.split_at(u16::from_le_bytes([low, high]).into());
+                match kind.into() {
+                    REQUEST | BEGIN => self.asked.push(u32::from_le_bytes(call)),
+                    NOTE => self.heard.take_note(frame),
+                    _ => {}
                 }
-                rest = &body[usize::from(u16::from_le_bytes([low, high]))..];
             }
         }
     }

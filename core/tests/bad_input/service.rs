@@ -3,7 +3,8 @@
 use std::task::{Context, Poll};
 
 use verbline_core::{
-    Blob, DecodeError, EncodeError, Error, Exchange, Handler, HandlerError, Method, Service, Writer,
+    Blob, DecodeError, EncodeError, Error, Exchange, Handler, HandlerError, Method, Pipe, Service,
+    Writer,
 };
 
 pub static METHODS: [Method; 3] =
@@ -20,16 +21,17 @@ impl Service for Served {
     }
 
     fn handler(&self, method: &Method) -> Box<dyn Handler + '_> {
-        Box::new(Repeat(match method.name() {
+        let copies = match method.name() {
             "echo" => Some(1),
             "inflate" => Some(INFLATION),
             _ => None,
-        }))
+        };
+        Box::new(Repeat(copies, None))
     }
 }
 
-/// Replies with this many copies of the request, or never.
-struct Repeat(Option<usize>);
+/// Replies with this many copies of the request, or else holds a stream that it never reads.
+struct Repeat(Option<usize>, Option<Pipe>);
 
 type Polled = Poll<Result<(), Box<HandlerError>>>;
 
@@ -41,7 +43,10 @@ impl Handler for Repeat {
         _: &mut Context<'_>,
         reply: &mut Writer<'_>,
     ) -> Polled {
-        let Some(copies) = self.0 else { return Poll::Pending };
+        let Some(copies) = self.0 else {
+            self.1 = verbline_core::Context::current().unwrap().accept_pipe().ok();
+            return Poll::Pending;
+        };
         let written = (0..copies).try_for_each(|_| reply.write(request));
         Poll::Ready(written.map_err(|overflow| HandlerError::Reply(overflow.into()).into()))
     }

@@ -91,6 +91,9 @@ impl World {
             let (server, client) = (world.server.node.stats(), world.client.node.stats());
             assert_eq!((server.clients, server.links, server.calls_served), (1, 1, 0));
             assert_eq!((client.links, client.calls_made), (1, 0));
+            for stats in [server, client] {
+                assert_eq!((stats.grants, stats.operations), (0, 0));
+            }
         });
         assert!(heap.bytes_max < MOST_HEAP, "the heap grew to {} bytes", heap.bytes_max);
     }

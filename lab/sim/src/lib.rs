@@ -7,6 +7,7 @@ mod clock;
 mod dice;
 mod faults;
 mod member;
+mod memory;
 mod observer;
 mod pauses;
 mod record;

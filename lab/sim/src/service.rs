@@ -1,8 +1,12 @@
 //! The service that every node answers, which does what each call's plan says.
 
-use std::{future, panic, sync::Arc};
+use std::{future, panic, pin::pin, sync::Arc};
+
+use futures::future::select;
+use verbline::{Bytes, Context, MemoryHandle};
 
 use crate::{
+    memory,
     record::{HandlerRecord, Recorder, Rule},
     user::User,
     workload::{Behaviour, CallPlan},
@@ -10,7 +14,7 @@ use crate::{
 
 #[verbline::service]
 pub(crate) trait Scripted {
-    async fn perform(&self, call: usize, payload: Vec<u8>) -> Vec<u8>;
+    async fn perform(&self, call: usize, payload: Bytes, grant: Option<MemoryHandle>) -> Bytes;
 }
 
 /// Bytes that differ with the call, the direction and their position.
@@ -25,7 +29,22 @@ pub(crate) fn payload(call: usize, is_reply: bool, len: usize) -> Vec<u8> {
 pub(crate) struct Performer(pub(crate) Arc<User>);
 
 impl Scripted for Performer {
-    async fn perform(&self, call: usize, request: Vec<u8>) -> Vec<u8> {
+    /// The work on the grant is dropped wherever it stands when the reply is ready.
+    async fn perform(&self, call: usize, request: Bytes, grant: Option<MemoryHandle>) -> Bytes {
+        let remote = grant.zip(Context::current()).map(|(grant, it)| it.peer().open(grant));
+        let work = pin!(async {
+            if let Some(remote) = remote {
+                _ = memory::work_on(remote, &self.0.recorder).await;
+            }
+            future::pending().await
+        });
+        let reply = pin!(self.follow_plan(call, request));
+        memory::place(call, select(work, reply).await.factor_first().0)
+    }
+}
+
+impl Performer {
+    async fn follow_plan(&self, call: usize, request: Bytes) -> Vec<u8> {
         let recorder = &*self.0.recorder;
         let Some((plan, mut running)) = Running::start(recorder, call) else {
             recorder.report(Rule::BytesAreIntact, format_args!("call {call} was never made"));

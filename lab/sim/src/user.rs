@@ -10,13 +10,15 @@ use std::{
 
 use futures::future::join_all;
 use verbline_core::{
-    Error, Node,
+    Error, Grant, Node,
     transport::{Address, Target},
 };
 
 use crate::{
     clock::{Time, millis},
+    memory,
     record::{CallRecord, ConnectRecord, Outcome, Recorder, Rule},
+    scenario::Weather,
     service::{ScriptedClient, payload},
     workload::{CallPlan, GiveUp, Visit},
 };
@@ -138,7 +140,12 @@ impl User {
         }
         let mut waiting = Waiting::begin(&self.recorder, line.connection, plan, on_driver);
         let call = waiting.call;
-        let future = line.client.perform(call, payload(call, false, plan.request_len));
+        // A revocation can cost the link, which milder weather must not.
+        let grants =
+            call.is_multiple_of(3) && self.recorder.record().scenario.weather == Weather::Harsh;
+        let grant = grants.then(|| memory::grant(&line.client.as_ref().peer())).flatten();
+        let request = memory::place(call, payload(call, false, plan.request_len));
+        let future = line.client.perform(call, request, grant.as_ref().map(Grant::handle));
         let result = self.await_or_drop(future.timeout(timeout), plan.give_up).await;
         waiting.outcome = outcome_of(&result);
         let Some(Ok(reply)) = result else { return false };
