@@ -58,7 +58,7 @@ impl Bench {
             let process = hosts[side as usize - 1].spawn();
             process.limit_locked_memory(locked_memory);
             let (sources, pool_bytes) = (vec![rig.ip(side)], Some(1 << 20));
-            let options = Options { sources, pool_bytes, ..Options::default() };
+            let options = Options { sources, pool_bytes };
             let rdma = Rdma::with_api(process.api(), options).unwrap();
             rig.builder(side).peer_timeout(PATIENCE / 2).start_with_rdma(rdma).await.unwrap()
         };
