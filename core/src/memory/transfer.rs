@@ -18,8 +18,7 @@ use crate::{
     transport::{Atomic, Rights, Span},
 };
 
-/// The most that one poll copies through a mapping: a few milliseconds, and enough for memcpy to
-/// bypass the cache as it would for the whole.
+/// The most that one poll copies through a mapping, which takes some milliseconds.
 const BYTES_PER_POLL: usize = 64 << 20;
 /// A thread whose copies never wait lets its other tasks run after this much, some 200 us.
 const BYTES_PER_TURN: usize = 8 << 20;
