@@ -115,7 +115,10 @@ impl<'c, X: Exchange> Call<'c, X> {
         };
         // It is all in its room, so there is nothing to drop.
         mem::forget(request);
-        if ended { Pin::new(self).poll(cx) } else { Poll::Pending }
+        match *self.progress {
+            Progress::Sent(number) if ended => self.collect(number, cx),
+            _ => Poll::Pending,
+        }
     }
 
     /// Follows a start, which tells whether there is more to poll.
@@ -217,7 +220,7 @@ impl<'c, X: Exchange> Call<'c, X> {
 impl<X: Exchange> Future for Call<'_, X> {
     type Output = X::Output;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<X::Output> {
         let this = self.get_mut();
         match *this.progress {

@@ -39,6 +39,10 @@ const TURNS_PER_CLOCK_READ: usize = 256;
 const JOBS_PER_CLOCK_READ: usize = 64;
 /// After this long without work, the peer may be waiting for this very core.
 const IDLE_BEFORE_YIELDING_CORE: Duration = Duration::from_micros(20);
+/// A yield that takes this long has let another thread run.
+const CROWDED_YIELD: Duration = Duration::from_micros(3);
+/// A driver that shares its core yields whenever it is idle, until this many yields found nobody.
+const YIELDS_WHILE_CROWDED: u32 = 16;
 
 /// What a [`Driver`] runs on.
 pub trait Runtime {
@@ -126,8 +130,11 @@ fn turn(
     scope: &Scope,
 ) -> Turn {
     let mut state = engine.state.lock_last();
-    state.flush_unless_gathering();
-    let moved = state.poll() | state.needs_flush();
+    let flushes = !state.is_gathering();
+    if flushes {
+        state.flush();
+    }
+    let moved = state.poll() | (flushes && state.needs_flush());
     let (expects_traffic, cost) = (state.expects_traffic(), state.poll_cost);
     if !state.inbox().is_empty() {
         state.expect_calls();
@@ -174,6 +181,7 @@ struct Pacer<'e> {
     busy: bool,
     idle_since: Option<Instant>,
     slice_end: Instant,
+    prompt_yields: u32,
 }
 
 impl<'e> Pacer<'e> {
@@ -190,6 +198,7 @@ impl<'e> Pacer<'e> {
             busy: false,
             idle_since: None,
             slice_end: (engine.clock)(),
+            prompt_yields: 0,
         }
     }
 
@@ -222,7 +231,8 @@ impl<'e> Pacer<'e> {
         let mut state = self.engine.state.lock_last();
         // Under the lock, so that no call is older than the time that starts its timeout.
         let now = (self.engine.clock)();
-        (self.empty_turns, self.jobs) = (0, 0);
+        let is_idle = mem::take(&mut self.empty_turns) > 0;
+        self.jobs = 0;
         let busy = mem::take(&mut self.busy);
         if busy {
             self.idle_since = Some(now);
@@ -243,14 +253,22 @@ impl<'e> Pacer<'e> {
         }
         drop(state);
 
-        if idle_for >= IDLE_BEFORE_YIELDING_CORE && self.spin != Duration::MAX {
-            thread::yield_now();
+        let is_stuck = idle_for >= IDLE_BEFORE_YIELDING_CORE || self.prompt_yields > 0 && is_idle;
+        if is_stuck && self.spin != Duration::MAX {
+            self.yield_core(now);
         }
         if woke_others || !busy || now >= self.slice_end {
             self.slice_end = now + TIME_SLICE;
             return Next::Pause;
         }
         Next::Turn
+    }
+
+    fn yield_core(&mut self, now: Instant) {
+        thread::yield_now();
+        let is_crowded = (self.engine.clock)() - now >= CROWDED_YIELD;
+        self.prompt_yields =
+            if is_crowded { YIELDS_WHILE_CROWDED } else { self.prompt_yields.saturating_sub(1) };
     }
 
     fn wake(&mut self, readable: bool) {

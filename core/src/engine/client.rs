@@ -115,7 +115,8 @@ impl State {
             let Some(_) = hub.calls.watches.notification(call) else { return false };
             let slot = hub.calls.slot(call);
             let waits = slot.is_pending() && slot.peer == index;
-            if waits && slot.stage == Stage::Sent && session.hand_over(&mut self.lanes, slot.weight) {
+            if waits && slot.stage == Stage::Sent && session.hand_over(&mut self.lanes, slot.weight)
+            {
                 slot.conclude(Outcome::Ended, &mut hub.inbox);
                 return false;
             }

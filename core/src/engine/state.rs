@@ -111,14 +111,12 @@ impl State {
 
     /// While other threads are still collecting replies, their next calls can share a packet.
     #[inline]
-    pub(crate) fn flush_unless_gathering(&mut self) {
+    pub(crate) fn is_gathering(&mut self) -> bool {
         if self.gathering > 0 {
             let has_uncollected = u64::from(self.hub.calls.wanted) > self.hub.calls.unsettled();
             self.gathering = if has_uncollected { self.gathering - 1 } else { 0 };
         }
-        if self.gathering == 0 {
-            self.flush();
-        }
+        self.gathering > 0
     }
 
     #[inline(never)]

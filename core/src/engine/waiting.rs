@@ -1,7 +1,7 @@
 //! How a call's future waits: by leaving a waker, or by polling the engine itself.
 
 use std::{
-    hint, mem,
+    mem,
     task::{Context, Poll},
     time::{Duration, Instant},
 };

@@ -140,7 +140,8 @@ impl Session {
 
     /// Commits the small messages, and returns whether the link has every message of that weight.
     pub(crate) fn hand_over(&mut self, lanes: &mut Lanes, weight: Weight) -> bool {
-        self.outbound.flush_small(&mut self.channel, lanes) && (!weight.is_large() || self.backlog() == 0)
+        self.outbound.flush_small(&mut self.channel, lanes)
+            && (!weight.is_large() || self.backlog() == 0)
     }
 
     /// Sends a frame in a packet of its own after any small messages, if the link has room.

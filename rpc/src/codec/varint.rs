@@ -43,7 +43,8 @@ mod tests {
 
     #[test]
     fn every_length_is_written_and_read_as_postcard_does() {
-        let around = |bit: u32| [(1_u64 << bit) - 1, 1_u64 << bit, 0xa5c3_96e1_7b2d_48f1_u64 >> (63 - bit)];
+        let around =
+            |bit: u32| [(1_u64 << bit) - 1, 1_u64 << bit, 0xa5c3_96e1_7b2d_48f1_u64 >> (63 - bit)];
         for value in (0..64).flat_map(around).chain([u64::MAX]) {
             let (expected, (block, len)) = (postcard::to_stdvec(&value).unwrap(), encode(value));
             assert_eq!(block[..len], expected);
