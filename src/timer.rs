@@ -3,11 +3,10 @@
 use std::{pin::pin, time::Instant};
 
 use futures_util::future::{Either, select};
-use tokio::{runtime::Handle, sync::oneshot, time};
+use tokio::{sync::oneshot, time};
 use verbline_core::{Error, Node};
 
-/// The output of `future`, or `None` if `deadline` comes first. It fails only if it has borrowed
-/// the node's timer and the node shuts down.
+/// The output of `future`, or `None` if `deadline` comes first. It fails if the node shuts down.
 pub(crate) async fn before<T>(
     node: &Node,
     deadline: Instant,
@@ -19,13 +18,10 @@ pub(crate) async fn before<T>(
     }
 }
 
+/// On the node's timer, which is there whatever polls this, and ends with the node.
 async fn sleep_until(node: &Node, deadline: Instant) -> Result<(), Error> {
     // Relative, since a test may have paused tokio's clock.
     let left = deadline.saturating_duration_since(Instant::now());
-    if Handle::try_current().is_ok() {
-        time::sleep(left).await;
-        return Ok(());
-    }
     let (_wanted, unwanted) = oneshot::channel::<()>();
     node.spawn(async move { _ = time::timeout(left, unwanted).await }).await
 }

@@ -120,6 +120,11 @@ impl fmt::Display for Method {
 }
 
 impl Signature {
+    /// The fingerprint of a part whose name counts.
+    pub fn named(fingerprint: u64, name: &str) -> u64 {
+        fnv1a(fingerprint, name.as_bytes())
+    }
+
     /// The signature of a method that has these parts, each given as its fingerprint and text.
     pub fn of(arguments: &[(u64, String)], result: &(u64, String)) -> Self {
         let parts = arguments.iter().chain([result]);

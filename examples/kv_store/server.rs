@@ -60,11 +60,8 @@ impl Store for Table {
     async fn open_table(&self) -> Result<MemoryHandle, String> {
         let caller = Context::current().expect("this is a handler").peer();
         let grant = self.slots.grant(&caller, .., Rights::READ);
-        let mut grant = grant.map_err(|error| error.to_string())?;
-        let handle = grant.handle();
-        // Dropping the grant would revoke it. A reader cannot notify, so this ends when it leaves.
-        tokio::spawn(async move { grant.notified().await });
-        Ok(handle)
+        // Dropping the grant would revoke it, and this one is to last as long as the connection.
+        Ok(grant.map_err(|error| error.to_string())?.detach())
     }
 
     async fn put(&self, key: String, value: Vec<u8>) -> Result<(), Refusal> {

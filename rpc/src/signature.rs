@@ -7,10 +7,17 @@ use crate::field::Message;
 /// Gives the fingerprint and the text of an argument or a result, or why it has none.
 pub type Part = fn() -> Result<(u64, String), String>;
 
-/// The signature of a method with these parts.
-pub fn signature(arguments: &[Part], result: Part) -> Result<Signature, String> {
-    let arguments: Vec<_> = arguments.iter().map(|part| part()).collect::<Result<_, _>>()?;
-    Ok(Signature::of(&arguments, &result()?))
+/// The signature of a method with these parts. The names of arguments count only where two have
+/// one shape, since swapping those would otherwise go unnoticed.
+pub fn signature(arguments: &[(&str, Part)], result: Part) -> Result<Signature, String> {
+    let parts: Vec<_> = arguments.iter().map(|(_, part)| part()).collect::<Result<_, _>>()?;
+    let named = arguments.iter().zip(&parts).map(|((name, _), (fingerprint, text))| {
+        match parts.iter().filter(|(other, _)| other == fingerprint).count() {
+            1 => (*fingerprint, text.clone()),
+            _ => (Signature::named(*fingerprint, name), format!("{name}: {text}")),
+        }
+    });
+    Ok(Signature::of(&named.collect::<Vec<_>>(), &result()?))
 }
 
 /// The [`Part`] of a value.

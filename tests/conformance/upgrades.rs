@@ -56,6 +56,7 @@ trait First {
         Streaming::iter([1])
     }
     async fn fill(&self, _: Streaming<u32>) {}
+    async fn transfer(&self, _from: u64, _to: u64) {}
 }
 
 #[verbline::service(name = "Desk")]
@@ -84,6 +85,7 @@ trait Retyped {
         Streaming::iter([-1])
     }
     async fn fill(&self, _: Streaming<i32>) {}
+    async fn transfer(&self, _to: u64, _from: u64) {}
 }
 
 #[verbline::service(name = "Desk")]
@@ -133,6 +135,7 @@ pub async fn a_changed_type_or_kind_is_refused_by_name(rig: &Rig) {
     const MISMATCH: ErrorKind = ErrorKind::TypeMismatch;
     let (_server, connection) = serve(rig, FirstServer::new(Desk)).await;
     let client = RetypedClient::new(connection.clone());
+    assert_refused(client.transfer(1, 2).await, MISMATCH, "transfer");
     let text = assert_refused(client.price(Swapped { size: 2, price: 7 }).await, MISMATCH, "price");
     assert!(text.contains("this end has ({size: u32, price: u32}) -> u32"), "{text}");
     assert!(text.contains("the server has ({price: u32, size: u32}) -> u32"), "{text}");

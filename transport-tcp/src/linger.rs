@@ -26,8 +26,13 @@ use crate::{
     socket::{Interest, Socket, Watcher},
 };
 
+/// How long a link may go without taking bytes or hearing from its peer: while all is with the
+/// kernel, and while bytes would be lost.
 const LINGER: Duration = Duration::from_secs(1);
-/// Beyond this many, the oldest is left to the kernel.
+const LINGER_WITH_BYTES: Duration = Duration::from_secs(3);
+/// However lively its peer.
+const LONGEST_LINGER: Duration = Duration::from_secs(30);
+/// Beyond this many the oldest is given up, first among those that the kernel can finish alone.
 const MAX_LINGERING: usize = 512;
 /// The bell's key. Those of sockets count up from the next.
 const BELL: u64 = 0;
@@ -59,7 +64,8 @@ pub(crate) struct Lingering {
 struct Closing {
     socket: Socket,
     outbox: Outbox,
-    deadline: Instant,
+    since: Instant,
+    last_event: Instant,
 }
 
 impl Lingering {
@@ -84,38 +90,35 @@ impl Lingering {
     pub(crate) fn advance(&mut self, now: Instant, patience: Duration) {
         for key in self.watcher.ready(patience) {
             if key == BELL {
-                self.take_arrivals(now + LINGER);
+                self.take_arrivals(now);
             } else {
-                self.advance_link(key);
+                self.advance_link(key, now);
             }
         }
     }
 
     /// Gives up on the links whose time is up, and returns when the next one's is.
     pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
-        while let Some(oldest) = self.links.first_entry() {
-            if oldest.get().deadline > now {
-                return Some(oldest.get().deadline);
-            }
-            oldest.remove();
-        }
-        None
+        self.links.retain(|_, link| link.deadline() > now);
+        self.links.values().map(Closing::deadline).min()
     }
 
-    fn take_arrivals(&mut self, deadline: Instant) {
+    fn take_arrivals(&mut self, now: Instant) {
         _ = rustix::io::read(&self.entrance.bell, &mut [0; 8]);
         while let Ok((socket, outbox)) = self.arrivals.try_recv() {
             self.newest += 1;
-            self.links.insert(self.newest, Closing { socket, outbox, deadline });
-            self.advance_link(self.newest);
+            self.links.insert(self.newest, Closing { socket, outbox, since: now, last_event: now });
+            self.advance_link(self.newest, now);
             if self.links.len() > MAX_LINGERING {
-                self.links.pop_first();
+                let least_harm = self.links.iter().min_by_key(|(_, link)| !link.outbox.is_empty());
+                least_harm.map(|(&key, _)| key).and_then(|key| self.links.remove(&key));
             }
         }
     }
 
-    fn advance_link(&mut self, key: u64) {
-        if self.links.get_mut(&key).and_then(|link| link.advance(&self.watcher, key)).is_none() {
+    fn advance_link(&mut self, key: u64, now: Instant) {
+        if self.links.get_mut(&key).and_then(|link| link.advance(&self.watcher, key, now)).is_none()
+        {
             self.links.remove(&key);
         }
     }
@@ -127,7 +130,7 @@ impl Drop for Lingering {
             return;
         }
         let mut now = Instant::now();
-        self.take_arrivals(now + LINGER);
+        self.take_arrivals(now);
         while let Some(deadline) = self.expire(now) {
             self.advance(now, (deadline - now).min(LINGER));
             now = Instant::now();
@@ -136,8 +139,14 @@ impl Drop for Lingering {
 }
 
 impl Closing {
+    fn deadline(&self) -> Instant {
+        let patience = if self.outbox.is_empty() { LINGER } else { LINGER_WITH_BYTES };
+        (self.last_event + patience).min(self.since + LONGEST_LINGER)
+    }
+
     /// Returns `None` once there is nothing to wait for.
-    fn advance(&mut self, watcher: &Watcher, key: u64) -> Option<()> {
+    fn advance(&mut self, watcher: &Watcher, key: u64, now: Instant) -> Option<()> {
+        self.last_event = now;
         self.socket.receive(&mut [0; MAX_FRAME]).ok()?;
         self.outbox.send(&self.socket, usize::MAX).ok()?;
         if self.outbox.is_empty() {

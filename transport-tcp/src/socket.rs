@@ -27,7 +27,7 @@ const SOCKETS_PER_CHECK: usize = 64;
 const BACKLOG: i32 = 4096;
 /// The kernel takes no more while it has this much that it has not sent, so a small packet has
 /// little to wait behind. What is in flight does not count, so long paths still fill. A quarter of
-/// this cost a tenth of the throughput on loopback.
+/// this costs a tenth of the throughput on loopback.
 const UNSENT_IN_KERNEL: u32 = 512 * 1024;
 
 /// An epoll set, level triggered.

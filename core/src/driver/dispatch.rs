@@ -146,7 +146,11 @@ impl<'s> Dispatcher<'s> {
                 }
             }
             Notice::Ended(peer) => {
-                self.held.remove(&peer);
+                for (caller, body) in self.held.remove(&peer).unwrap_or_default() {
+                    if self.is_notification(&body.head) {
+                        self.start_or_hold(caller, body, Pace::Batched, scope);
+                    }
+                }
                 let tasks = self.waiting.extract_if(|(caller, _), _| *caller == peer);
                 let mut tasks: Vec<_> = tasks.map(|(_, task)| task).collect();
                 // The map's order depends on its history.

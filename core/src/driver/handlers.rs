@@ -83,6 +83,11 @@ impl<'s> Dispatcher<'s> {
         }
     }
 
+    pub(super) fn is_notification(&mut self, request: &[u8]) -> bool {
+        let method = unwrap(request).and_then(|(_, id, _)| self.methods.find(id));
+        method.is_some_and(|it| self.methods.entry(it).method.kind() == MethodKind::Notification)
+    }
+
     #[inline(always)]
     fn first_poll(&mut self, method: usize, arguments: &[u8]) -> Polled {
         let (handler, task) = (&mut self.methods.entry(method).next, self.tasks.vacant());
@@ -114,8 +119,11 @@ impl<'s> Dispatcher<'s> {
         }
         self.gate.enter();
         let task = self.tasks.insert(Work::Serving(serving));
-        if !is_notification {
-            self.waiting.insert((caller.peer, caller.call), task);
+        // A client that reuses the number of a waiting call has given that one up.
+        if !is_notification
+            && let Some(ousted) = self.waiting.insert((caller.peer, caller.call), task)
+        {
+            self.drop_handler(ousted, scope);
         }
     }
 

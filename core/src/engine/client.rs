@@ -96,7 +96,7 @@ impl State {
         hub.calls.watches.note_notification(call, method);
         let slot = hub.calls.slot(call);
         let peer = &mut hub.peers[slot.peer as usize];
-        if slot.stage == Stage::Sent && peer.session.hand_over(&mut self.lanes, slot.weight) {
+        if slot.stage == Stage::Sent && peer.session.flush_small(&mut self.lanes) {
             slot.outcome = Outcome::Ended;
         } else {
             slot.outcome = Outcome::Watched;
@@ -110,13 +110,15 @@ impl State {
         let Peer { session, extras: Some(extras), .. } = &mut hub.peers[index as usize] else {
             return;
         };
+        if extras.notifications.is_empty() || !session.flush_small(&mut self.lanes) {
+            return;
+        }
         extras.notifications.retain(|&call| {
             // One that has been answered meanwhile may have left its slot to another call.
             let Some(_) = hub.calls.watches.notification(call) else { return false };
             let slot = hub.calls.slot(call);
             let waits = slot.is_pending() && slot.peer == index;
-            if waits && slot.stage == Stage::Sent && session.hand_over(&mut self.lanes, slot.weight)
-            {
+            if waits && slot.stage == Stage::Sent && !session.is_sending(call) {
                 slot.conclude(Outcome::Ended, &mut hub.inbox);
                 return false;
             }

@@ -12,7 +12,6 @@ use crate::{
     control::Command,
     session::{Link, goodbye},
     transport::{Close, Fault, FaultKind, Reach},
-    wire::PacketKind,
 };
 
 impl Hub {
@@ -52,7 +51,7 @@ impl Hub {
     /// Fails the peer's calls with `error`, and tells it `reason` if there is still a link. An
     /// error of the kind `ShuttingDown` says that none of them ran.
     pub(super) fn end_session(&mut self, index: u32, error: &Error, reason: &str) {
-        self.drop_link(index, goodbye(PacketKind::Goodbye, reason));
+        self.drop_link(index, goodbye(reason));
         let peer = &mut self.peers[index as usize];
         let session = mem::take(&mut peer.session);
         self.links[peer.lane].traffic += session.channel.traffic;
@@ -100,26 +99,25 @@ impl Hub {
             }
         }
     }
-
-    /// Ends the session of a client that has all its answers.
-    pub(super) fn see_off_if_idle(&mut self, index: u32) {
-        let peer = &mut self.peers[index as usize];
-        let has_loans = peer.memory().is_some_and(|memory| memory.has_loans());
-        let is_idle = peer.session.window.unanswered() == 0 && !peer.needs_flush() && !has_loans;
-        if peer.is_client && is_idle && peer.session.channel.is_writable() {
-            self.drop_link(index, goodbye(PacketKind::Drained, ""));
-            self.end_session(index, &Error::closed(), "");
-        }
-    }
 }
 
 impl State {
+    /// Ends the session of a client that has all its answers, once its link has room to say so.
+    pub(super) fn see_off_if_idle(&mut self, index: u32) {
+        let peer = &mut self.hub.peers[index as usize];
+        let has_loans = peer.memory().is_some_and(|memory| memory.has_loans());
+        let is_idle = peer.session.window.unanswered() == 0 && !peer.needs_flush() && !has_loans;
+        if peer.is_client && is_idle && peer.session.channel.send_drained(&mut self.lanes) {
+            self.hub.end_session(index, &Error::closed(), "");
+        }
+    }
+
     /// Starts or goes on draining, and returns whether the engine has finished its calls. The
     /// streams that it opened itself could last for ever, and do not count.
     pub(crate) fn drain(&mut self) -> bool {
         self.hub.draining = true;
         for index in self.hub.clients.values().copied().collect::<Vec<_>>() {
-            self.hub.see_off_if_idle(index);
+            self.see_off_if_idle(index);
         }
         let streams = self.hub.open_streams();
         self.hub.clients.is_empty() && self.hub.calls.unsettled() <= streams as u64

@@ -203,6 +203,7 @@ impl Hub {
                 frames = rest;
             }
             if frames.is_empty() {
+                self.peers[index as usize].session.handle_answered();
                 return Ok(());
             }
             frames = self.handle_failure(index, frames)?;

@@ -104,7 +104,8 @@ impl State {
     /// Notes that the callers in the inbox are about to be woken, and will likely call again.
     #[inline]
     pub(crate) fn expect_calls(&mut self) {
-        if self.hub.inbox.wakers.len() > 1 {
+        // Never renewed, so that a flush comes however busy the callers are.
+        if self.gathering == 0 && self.hub.inbox.wakers.len() > 1 {
             self.gathering = GATHERING_POLLS;
         }
     }
@@ -152,7 +153,7 @@ impl State {
             peer.relieve_congestion(index, &mut self.hub.inbox);
         }
         if self.hub.draining {
-            self.hub.see_off_if_idle(index);
+            self.see_off_if_idle(index);
         }
         more
     }

@@ -45,6 +45,7 @@ pub struct Grant {
     peer: Peer,
     handle: MemoryHandle,
     news: Arc<News>,
+    revokes_on_drop: bool,
 }
 
 /// What the engine has to tell a grant's holder.
@@ -109,11 +110,22 @@ impl Grant {
             peer.engine.stage(|state| state.grant(peer.key, store, range, rights, purpose))
         };
         let id = grant().map_err(|error| peer.blame(error, "grant memory to"))?;
-        Ok(Self { peer: peer.clone(), handle: MemoryHandle { id, len }, news })
+        Ok(Self {
+            peer: peer.clone(),
+            handle: MemoryHandle { id, len },
+            news,
+            revokes_on_drop: true,
+        })
     }
 
     /// What to send to the peer.
     pub fn handle(&self) -> MemoryHandle {
+        self.handle
+    }
+
+    /// Lets the grant stand until its session ends, and returns what to send to the peer.
+    pub fn detach(mut self) -> MemoryHandle {
+        self.revokes_on_drop = false;
         self.handle
     }
 
@@ -142,6 +154,9 @@ impl Grant {
 
 impl Drop for Grant {
     fn drop(&mut self) {
+        if !self.revokes_on_drop {
+            return;
+        }
         _ = self.peer.engine.stage(|state| {
             state.revoke(self.handle.id);
             Ok(())

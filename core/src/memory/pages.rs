@@ -206,10 +206,55 @@ impl Pages {
 #[inline]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     let memcpy = black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _);
+    #[cfg(target_arch = "x86_64")]
+    if len >= BEYOND_ANY_CACHE {
+        let head = to.align_offset(64);
+        let (lines, tail) = ((len - head) / 64, (len - head) % 64);
+        // SAFETY: these are the three parts of the caller's ranges, and the middle one is aligned.
+        return unsafe {
+            copy(from, to, head);
+            stream_lines(from.add(head), to.add(head), lines);
+            copy(from.add(len - tail), to.add(len - tail), tail);
+        };
+    }
     let step = crate::buffer::copy_step(from.addr(), to.addr(), len);
     for at in (0..len).step_by(step) {
         // SAFETY: this is a part of the caller's ranges.
         unsafe { memcpy(to.add(at).cast(), from.add(at).cast(), step.min(len - at)) };
+    }
+}
+
+/// A copy this long bypasses the cache. glibc's own threshold can be above the longest step of a
+/// transfer.
+#[cfg(target_arch = "x86_64")]
+const BEYOND_ANY_CACHE: usize = 32 << 20;
+
+/// Copies cache lines without reading the old contents of their destination.
+///
+/// # Safety
+///
+/// As for [`copy`], with at least one line, and with `to` aligned to 64 bytes.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
+    // SAFETY: it touches only those lines, and the fence orders its stores as plain ones are.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            ".irp at, 0, 16, 32, 48",
+            "movdqu {block}, [{from} + \\at]",
+            "movntdq [{to} + \\at], {block}",
+            ".endr",
+            "add {from}, 64",
+            "add {to}, 64",
+            "dec {lines}",
+            "jnz 2b",
+            "sfence",
+            from = inout(reg) from => _,
+            to = inout(reg) to => _,
+            lines = inout(reg) lines => _,
+            block = out(xmm_reg) _,
+            options(nostack),
+        );
     }
 }
 
@@ -231,5 +276,21 @@ impl Drop for Pages {
             // SAFETY: this is the range that was mapped, and every borrow of it has ended.
             _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_bypasses_the_cache_moves_exactly_its_bytes_at_any_alignment() {
+        let (pages, len) = (Pages::private(33 << 20).unwrap(), (32 << 20) + 77);
+        let mut bytes = vec![0; len];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        let mut around = vec![1; len + 2];
+        pages.write(5, &bytes);
+        pages.read(4, &mut around);
+        assert!(around[1..=len] == bytes && [around[0], around[len + 1]] == [0, 0]);
     }
 }

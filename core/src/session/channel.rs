@@ -94,10 +94,6 @@ impl Channel {
         self.link
     }
 
-    pub(crate) fn is_writable(&self) -> bool {
-        self.writable.is_some()
-    }
-
     pub(crate) fn received(&self) -> u32 {
         self.received
     }
@@ -241,6 +237,11 @@ impl Channel {
         }
     }
 
+    /// Tells the client that no unanswered call has run, and returns whether the link had room.
+    pub(crate) fn send_drained(&mut self, lanes: &mut Lanes) -> bool {
+        self.transmit(lanes, PacketKind::Drained, 0, Doorbell::Now, |_, _| {})
+    }
+
     #[inline(always)]
     fn transmit(
         &mut self,
@@ -295,7 +296,7 @@ impl Channel {
 }
 
 /// The last packet of a session.
-pub(crate) fn goodbye(kind: PacketKind, reason: &str) -> Vec<u8> {
-    let header = PacketHeader { kind, window: 0, number: 0, received: 0 };
+pub(crate) fn goodbye(reason: &str) -> Vec<u8> {
+    let header = PacketHeader { kind: PacketKind::Goodbye, window: 0, number: 0, received: 0 };
     [&header.to_bytes(), crate::wire::clipped(reason)].concat()
 }

@@ -138,10 +138,22 @@ impl Session {
         self.outbound.piece
     }
 
-    /// Commits the small messages, and returns whether the link has every message of that weight.
-    pub(crate) fn hand_over(&mut self, lanes: &mut Lanes, weight: Weight) -> bool {
+    /// Commits the small messages, and returns whether the link took them all.
+    pub(crate) fn flush_small(&mut self, lanes: &mut Lanes) -> bool {
         self.outbound.flush_small(&mut self.channel, lanes)
-            && (!weight.is_large() || self.backlog() == 0)
+    }
+
+    /// Whether pieces of a large message for `call` have yet to be sent.
+    pub(crate) fn is_sending(&self, call: u32) -> bool {
+        self.outbound.is_sending(call)
+    }
+
+    /// Follows a packet of answers.
+    #[inline]
+    pub(crate) fn handle_answered(&mut self) {
+        if self.window.unanswered() == 0 {
+            self.outbound.handle_idle_peer();
+        }
     }
 
     /// Sends a frame in a packet of its own after any small messages, if the link has room.

@@ -19,6 +19,9 @@ use crate::{
 /// A longer head is worth an allocation to share with the lane, instead of being copied.
 const LONGEST_COPIED_HEAD: usize = 64 * 1024;
 
+/// With fewer bytes, a second packet costs more than working at once gains.
+const WORTH_HALVING: usize = 1024;
+
 struct Staged {
     len: u16,
     bytes: [u8; MIN_PACKET - HEADER],
@@ -42,6 +45,10 @@ pub(super) struct Outbound {
     /// Bytes in `refused` and `large`.
     backlog: usize,
     burst: usize,
+    /// What the packet that is being staged may hold: usually a burst.
+    packet_limit: usize,
+    /// Staged bytes that were sent since the peer last had nothing to do.
+    sent_this_round: usize,
     pub(super) piece: usize,
 }
 
@@ -62,6 +69,7 @@ impl Outbound {
     pub(super) fn fit(&mut self, info: &LinkInfo) {
         let max_packet = if info.budget.is_some() { MIN_PACKET } else { info.max_packet };
         self.burst = info.burst.min(MIN_PACKET) - HEADER;
+        self.packet_limit = self.burst;
         self.piece = max_packet - 2 * HEADER;
     }
 
@@ -98,7 +106,9 @@ impl Outbound {
     #[inline(always)]
     pub(super) fn stage(&mut self, channel: &mut Channel, lanes: &mut Lanes, frame: Frame<'_>) {
         let staged = match &mut self.staged {
-            Some(staged) if usize::from(staged.len) + HEADER + frame.body.len() <= self.burst => {
+            Some(staged)
+                if usize::from(staged.len) + HEADER + frame.body.len() <= self.packet_limit =>
+            {
                 staged
             }
             _ => {
@@ -137,6 +147,7 @@ impl Outbound {
             self.backlog += self.staged().len();
             self.refused.push_back(self.staged().to_vec());
         }
+        self.packet_limit = self.burst;
         let staged = self.staged.get_or_insert_with(|| Box::new(Staged { len: 0, bytes: [0; _] }));
         staged.len = 0;
         staged
@@ -149,7 +160,7 @@ impl Outbound {
         };
         let sent = self.refused.is_empty() && channel.send(lanes, &[], staged.frames(), bell);
         if sent {
-            staged.len = 0;
+            self.sent_this_round += usize::from(mem::take(&mut staged.len));
         }
         sent
     }
@@ -162,6 +173,20 @@ impl Outbound {
         }
         let rest = body.blobs.into();
         self.large.push_back(Large { call, part, rest, sent: None, cancel_after: false });
+    }
+
+    pub(super) fn is_sending(&self, call: u32) -> bool {
+        self.large.iter().any(|large| large.call == call)
+    }
+
+    /// Notes that the peer has answered everything. If that was one packet of calls, the two ends
+    /// are taking turns, so the next such packet goes as two and they work at once.
+    #[inline]
+    pub(super) fn handle_idle_peer(&mut self) {
+        let round = mem::take(&mut self.sent_this_round);
+        if (WORTH_HALVING..=self.burst).contains(&round) {
+            self.packet_limit = round / 2;
+        }
     }
 
     pub(super) fn cancel(&mut self, channel: &mut Channel, lanes: &mut Lanes, call: u32) {

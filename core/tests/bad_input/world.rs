@@ -92,7 +92,7 @@ impl World {
             assert_eq!((server.clients, server.links, server.calls_served), (1, 1, 0));
             assert_eq!((client.links, client.calls_made), (1, 0));
             for stats in [server, client] {
-                assert_eq!((stats.grants, stats.operations), (0, 0));
+                assert_eq!((stats.grants, stats.operations, stats.streams), (0, 0, 0));
             }
         });
         assert!(heap.bytes_max < MOST_HEAP, "the heap grew to {} bytes", heap.bytes_max);

@@ -2,7 +2,7 @@
 
 use proc_macro2::{Group, Span, TokenStream, TokenTree};
 use quote::{format_ident, quote, quote_spanned};
-use syn::{Attribute, Ident, ItemTrait, TraitItem, parse_quote, spanned::Spanned};
+use syn::{Attribute, Ident, ItemTrait, TraitItem, ext::IdentExt, parse_quote, spanned::Spanned};
 
 use crate::model::{Method, Service, without_markers};
 
@@ -63,10 +63,13 @@ fn description(method: &Method<'_>) -> TokenStream {
         () if method.streams() => quote!(Streaming),
         () => quote!(Unary),
     };
-    let values = method.values().map(|(_, ty)| quote!(#rt::value::<#ty>));
-    let upload =
-        method.upload().map(|(_, ty)| item_of(ty)).map(|item| quote!(#rt::stream::<#item>));
-    let arguments = values.chain(upload);
+    let values = method.values().map(|(name, ty)| {
+        let name = name.unraw().to_string();
+        let name = name.trim_start_matches('_');
+        quote!((#name, #rt::value::<#ty>))
+    });
+    let upload = method.upload().map(|(_, ty)| item_of(ty));
+    let arguments = values.chain(upload.map(|item| quote!(("", #rt::stream::<#item>))));
     let result = match Returned::of(method) {
         Returned { item: Some(item), error: Some(error), .. } => quote!(stream_or::<#item, #error>),
         Returned { item: Some(item), .. } => quote!(stream::<#item>),

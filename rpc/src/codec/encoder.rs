@@ -1,5 +1,5 @@
 //! Writes postcard's format. Postcard itself builds each integer a byte at a time and then copies
-//! it, which stalls the processor and took a fifth of a call of nested structs.
+//! it, which stalls the processor on every integer of a nested struct.
 
 use postcard::{Error, Result};
 use serde::{Serialize, ser};

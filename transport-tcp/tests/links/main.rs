@@ -166,6 +166,26 @@ fn a_dropped_transport_drains_its_closed_links() {
 }
 
 #[test]
+fn a_closed_link_keeps_its_bytes_for_a_slow_peer_that_is_heard_from() {
+    let mut server = node();
+    let (mut stream, link) = bare_link(&mut server);
+    let sent: Vec<_> = fill(&mut server.engine, link).iter().flat_map(|it| frame(it)).collect();
+    server.engine.close(link, Close::Drain);
+    for _ in 0..10 {
+        stream.write_all(&frame(b"heartbeat")).unwrap();
+        let patience = server.control().expect("the link lingers");
+        server.ahead += patience / 2;
+    }
+    server.ahead = Duration::ZERO;
+    let dropping = thread::spawn(move || drop(server));
+    let mut arrived = Vec::new();
+    stream.read_to_end(&mut arrived).unwrap();
+    assert!(arrived == sent);
+    drop(stream);
+    dropping.join().unwrap();
+}
+
+#[test]
 fn a_peer_that_never_closes_is_not_waited_for_long() {
     let mut server = node();
     let (_stream, link) = bare_link(&mut server);

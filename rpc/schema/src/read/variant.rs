@@ -19,6 +19,14 @@ impl<'a> Variant<'a> {
     pub(super) fn new<V>(reader: Reader<'a>, is_new: bool) -> Self {
         Self { parts: Parts::new::<V>(reader, 1, 1), is_new }
     }
+
+    fn choose<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Self)> {
+        let Reader { tracer, node, value } = &self.parts.reader;
+        if value.branch >= tracer.graph[*node].branches.len() {
+            return Err(Failure::default());
+        }
+        Ok((seed.deserialize((value.branch as u32).into_deserializer())?, self))
+    }
 }
 
 /// How many variants the identifier `I` tells apart. Serde's list of names includes aliases.
@@ -42,21 +50,23 @@ impl EnumAccess<'static> for Variant<'_> {
     type Error = Failure;
     type Variant = Self;
 
-    fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Self)> {
-        let Reader { tracer, node, value } = &self.parts.reader;
-        if value.branch >= tracer.graph[*node].branches.len() {
-            return Err(Failure::default());
-        }
-        Ok((seed.deserialize((value.branch as u32).into_deserializer())?, self))
+    fn variant_seed<S: DeserializeSeed<'static>>(mut self, seed: S) -> Result<(S::Value, Self)> {
+        let Reader { tracer, node, .. } = &mut self.parts.reader;
+        // Only a derived reader shows that an enum without names has no values.
+        tracer.graph[*node].varies |= tracer.graph[*node].branches.is_empty();
+        self.choose(seed)
     }
 
     fn variant<I: Deserialize<'static>>(mut self) -> Result<(I, Self)> {
         if self.is_new {
             let Reader { tracer, node, .. } = &mut self.parts.reader;
-            let branches = &mut tracer.graph[*node].branches;
-            branches.truncate(count_variants::<I>(branches.len()));
+            let node = &mut tracer.graph[*node];
+            let (names, variants) = (node.branches.len(), count_variants::<I>(node.branches.len()));
+            node.branches.truncate(variants);
+            // Its indices are not the positions of its names, so it only seems to have no values.
+            node.varies |= variants == 0 && (names > 0 || count_variants::<I>(256) > 0);
         }
-        self.variant_seed(PhantomData)
+        self.choose(PhantomData)
     }
 }
 

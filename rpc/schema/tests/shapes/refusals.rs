@@ -122,3 +122,34 @@ fn writers_that_disagree_with_their_readers() {
     assert_refused::<Lazy>("without its length");
     assert_eq!(crate::text::<Agreeing>(), "{data: [u8]}");
 }
+
+#[test]
+fn an_enum_whose_indices_miss_its_names_is_not_taken_for_an_empty_one() {
+    use serde::de::{self, EnumAccess, VariantAccess};
+
+    #[derive(Serialize)]
+    struct Sparse<const NAMES: usize>;
+
+    impl<'de, const NAMES: usize> de::Deserialize<'de> for Sparse<NAMES> {
+        fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            deserializer.deserialize_enum("Sparse", &["Ten"][..NAMES], Self)
+        }
+    }
+
+    impl<'de, const NAMES: usize> de::Visitor<'de> for Sparse<NAMES> {
+        type Value = Self;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("variant 10")
+        }
+
+        fn visit_enum<A: EnumAccess<'de>>(self, data: A) -> Result<Self, A::Error> {
+            match data.variant::<u32>()? {
+                (10, variant) => variant.unit_variant().map(|()| self),
+                _ => Err(de::Error::custom("not 10")),
+            }
+        }
+    }
+
+    assert!(shape::<(Sparse<0>, u32)>().is_err() && shape::<(Sparse<1>, u32)>().is_err());
+}
