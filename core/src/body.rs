@@ -65,6 +65,11 @@ impl Body {
         self.head.len() + self.blobs.iter().map(Blob::size).sum::<usize>()
     }
 
+    /// The bytes of it that stay in the sender's memory until the receiver takes them.
+    pub(crate) fn lent_size(&self) -> usize {
+        self.blobs.iter().filter(|blob| blob.loan().is_some()).map(Blob::size).sum()
+    }
+
     /// Puts back the part of the head that travelled as a blob.
     pub(crate) fn rejoin(&mut self, pool: &Pool) {
         if let Some(rest) = self.blobs.pop_if(|blob| blob.field == Blob::REST_OF_HEAD) {

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    hash::Hasher,
     sync::{
         OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -137,5 +138,7 @@ impl Signature {
 pub(crate) const FNV_START: u64 = 0xcbf2_9ce4_8422_2325;
 
 pub(crate) fn fnv1a(start: u64, bytes: &[u8]) -> u64 {
-    bytes.iter().fold(start, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+    let mut hash = fnv::FnvHasher::with_key(start);
+    hash.write(bytes);
+    hash.finish()
 }

@@ -15,6 +15,7 @@ mod memory;
 mod memory_desk;
 mod memory_faults;
 mod memory_model;
+mod metrics;
 mod notifications;
 mod rendezvous;
 mod shutdown;
@@ -135,6 +136,7 @@ fn main() {
             keys::keys_and_metadata_stay_out_of_logs_and_debug_output,
             classes::each_class_has_a_link_and_a_service_level,
             classes::urgent_and_bulk_traffic_do_not_starve_each_other,
+            metrics::calls_bytes_and_reconnects_count_under_their_transport,
             admission::keys_must_match,
             admission::a_foreign_protocol_is_turned_away,
             admission::half_open_links_are_bounded,
@@ -148,6 +150,8 @@ fn main() {
             bytes::shutting_down_ends_the_listener_and_fails_the_streams;
         ALL ONE_DRIVER:
             tower::every_kind_of_call_passes_through_middleware,
+            tower::a_refusal_does_not_hide_an_attempt_that_may_have_run,
+            balancer::a_repeated_call_still_says_that_it_may_have_run,
             balancer::calls_go_to_the_less_busy_server_and_a_removed_one_finishes,
             balancer::servers_that_cannot_take_a_call_are_skipped,
             bytes::what_was_written_before_a_drop_arrives,
@@ -158,9 +162,7 @@ fn main() {
             tower::the_deadline_covers_a_wait_in_middleware,
             balancer::with_no_server_a_call_waits_until_its_deadline;
         SHARED_MEMORY ONE_DRIVER:
-            tower::a_refusal_does_not_hide_an_attempt_that_may_have_run,
             tower::a_spawned_handler_keeps_its_context,
-            balancer::a_repeated_call_still_says_that_it_may_have_run,
             balancer::a_host_name_gives_a_server_for_each_address;
         BETWEEN_PROCESSES ONE_DRIVER:
             balancer::only_an_idempotent_call_follows_a_killed_server;

@@ -262,7 +262,7 @@ impl Hub {
         let Some(body) = peer.session.assemble(frame, &self.pool)? else { return Ok(()) };
         let weight = peer.is_client.then(|| Weight::of(body.size()));
         weight.map(|weight| peer.admit_request(weight)).transpose()?;
-        if body.blobs.iter().any(|blob| blob.loan().is_some()) {
+        if body.lent_size() > 0 {
             return self.pull(index, frame.call, weight, body);
         }
         self.deliver_large(index, frame.call, weight, body)

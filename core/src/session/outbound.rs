@@ -166,7 +166,7 @@ impl Outbound {
     }
 
     pub(super) fn queue_large(&mut self, call: u32, body: Body, pool: &Arc<Pool>) {
-        self.backlog += body.head.len() + body.blobs.iter().map(|blob| blob.len()).sum::<usize>();
+        self.backlog += body.size() - body.lent_size();
         let mut part = Data::Pooled(Pooled::new(body.head, pool));
         if part.len() > LONGEST_COPIED_HEAD {
             part = Data::Shared(part.into_bytes());

@@ -1,6 +1,11 @@
 //! The graph, reduced to what matters on the wire.
 
-use std::{collections::HashMap, hash::Hash};
+use std::{
+    collections::HashMap,
+    hash::{Hash, Hasher},
+};
+
+use fnv::FnvHasher;
 
 use crate::{
     graph::{FILLED, Graph, Id, Kind, ROOT},
@@ -38,18 +43,20 @@ pub(crate) enum Form {
 impl Shape {
     /// A hash of the shape that is the same in every build and on every platform.
     pub fn fingerprint(&self) -> u64 {
-        let mut hash = Fnv1a(0xcbf2_9ce4_8422_2325);
+        let mut hash = FnvHasher::default();
+        let number =
+            |hash: &mut FnvHasher, number: usize| hash.write(&(number as u32).to_le_bytes());
         for item in &self.items {
-            hash.number(item.form as usize);
-            hash.number(item.labels.len());
+            number(&mut hash, item.form as usize);
+            number(&mut hash, item.labels.len());
             for label in &item.labels {
-                hash.number(label.len());
-                hash.bytes(label.as_bytes());
+                number(&mut hash, label.len());
+                hash.write(label.as_bytes());
             }
-            hash.number(item.children.len());
-            item.children.iter().for_each(|&child| hash.number(child));
+            number(&mut hash, item.children.len());
+            item.children.iter().for_each(|&child| number(&mut hash, child));
         }
-        hash.0
+        hash.finish()
     }
 
     pub(crate) fn of(graph: &Graph) -> Self {
@@ -68,20 +75,6 @@ impl Shape {
             items[index].children = children.collect();
         }
         Self { items: canonical(&items, unwrapped(&items, ROOT)) }
-    }
-}
-
-struct Fnv1a(u64);
-
-impl Fnv1a {
-    fn bytes(&mut self, bytes: &[u8]) {
-        for &byte in bytes {
-            self.0 = (self.0 ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        }
-    }
-
-    fn number(&mut self, number: usize) {
-        self.bytes(&(number as u32).to_le_bytes());
     }
 }
 

@@ -152,22 +152,7 @@ fn an_impossible_length_ends_the_link_after_the_packets_before_it() {
 }
 
 #[test]
-fn a_dropped_transport_drains_its_closed_links() {
-    let mut server = node();
-    let (mut stream, link) = bare_link(&mut server);
-    let sent: Vec<_> = fill(&mut server.engine, link).iter().flat_map(|it| frame(it)).collect();
-    stream.write_all(&frame(b"never read")).unwrap();
-    server.engine.close(link, Close::Drain);
-    let dropping = thread::spawn(move || drop(server));
-    let mut arrived = Vec::new();
-    stream.read_to_end(&mut arrived).unwrap();
-    assert!(arrived == sent);
-    drop(stream);
-    dropping.join().unwrap();
-}
-
-#[test]
-fn a_closed_link_keeps_its_bytes_for_a_slow_peer_that_is_heard_from() {
+fn a_closed_link_delivers_to_a_slow_peer_that_is_heard_from_even_as_the_transport_is_dropped() {
     let mut server = node();
     let (mut stream, link) = bare_link(&mut server);
     let sent: Vec<_> = fill(&mut server.engine, link).iter().flat_map(|it| frame(it)).collect();
@@ -178,6 +163,7 @@ fn a_closed_link_keeps_its_bytes_for_a_slow_peer_that_is_heard_from() {
         server.ahead += patience / 2;
     }
     server.ahead = Duration::ZERO;
+    stream.write_all(&frame(b"never read")).unwrap();
     let dropping = thread::spawn(move || drop(server));
     let mut arrived = Vec::new();
     stream.read_to_end(&mut arrived).unwrap();

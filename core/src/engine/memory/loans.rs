@@ -87,7 +87,9 @@ impl State {
                     Err(_) => Data::Shared(placed.bytes.clone()),
                 };
         }
-        self.hub.peers[index as usize].session.send_large(call, body, &self.hub.pool);
+        let session = &mut self.hub.peers[index as usize].session;
+        session.channel.traffic.sent += body.lent_size() as u64;
+        session.send_large(call, body, &self.hub.pool);
     }
 
     /// Gives back a mapped blob that its receiver has dropped.
@@ -182,7 +184,9 @@ impl Hub {
         body: Body,
     ) -> Result<(), Violation> {
         let is_owed = weight.is_some() || self.calls.sent_to(index, call).is_some();
-        let most = self.peers[index as usize].session.window.unanswered() as usize;
+        let session = &mut self.peers[index as usize].session;
+        session.channel.traffic.received += body.lent_size() as u64;
+        let most = session.window.unanswered() as usize;
         let pulls = &mut self.memory_of(index).pulls;
         pulls.push_back(Pull { call, weight, body, busy: false, cancelled: false });
         (is_owed && pulls.len() <= most).then_some(()).ok_or(crate::engine::receive::NOT_CALLED)
