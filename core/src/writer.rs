@@ -43,18 +43,20 @@ impl<'a> Writer<'a> {
         self.tail.try_extend_from_slice(bytes).or_else(|_| self.spill(bytes))
     }
 
-    /// Appends the first `len` bytes of `block`, by a copy of fixed size.
+    /// Appends the low `len` bytes of `block`, by a copy of fixed size.
     #[inline(always)]
-    pub fn write_start<const N: usize>(
-        &mut self,
-        block: [u8; N],
-        len: usize,
-    ) -> Result<(), Overflow> {
-        let end = self.tail.len() + len;
-        match self.tail.try_extend_from_slice(&block) {
-            Ok(()) => self.tail.truncate(end),
-            Err(_) => self.spill(&block[..len])?,
+    pub fn write_low(&mut self, block: u128, len: usize) -> Result<(), Overflow> {
+        // By value, so that the block stays in registers. Reloading it would stall the processor.
+        #[cold]
+        #[inline(never)]
+        fn spill(writer: &mut Writer<'_>, block: u128, len: usize) -> Result<(), Overflow> {
+            writer.spill(&block.to_le_bytes()[..len])
         }
+        let end = self.tail.len() + len;
+        if self.tail.try_extend_from_slice(&block.to_le_bytes()).is_err() {
+            return spill(self, block, len);
+        }
+        self.tail.truncate(end);
         Ok(())
     }
 

@@ -6,7 +6,7 @@
 
 use std::ptr;
 
-use postcard::{Error, Result};
+use postcard::Error;
 use serde::de::{
     self, Deserialize, DeserializeSeed, EnumAccess, IntoDeserializer, MapAccess, SeqAccess,
     VariantAccess, Visitor,
@@ -23,6 +23,27 @@ pub(super) const STACK: usize = 512 * 1024;
 /// Postcard itself raises these only in framings that are not used here.
 pub(super) const TOO_MANY: Error = Error::DeserializeBadEncoding;
 pub(super) const TOO_DEEP: Error = Error::DeserializeBadCrc;
+
+/// Boxed, so that it is a word. With postcard's one byte beside it, each decoded struct would be
+/// moved in misaligned pieces, which stall the processor.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub(super) struct Flaw(pub(super) Box<Error>);
+
+type Result<T> = std::result::Result<T, Flaw>;
+
+impl From<Error> for Flaw {
+    #[cold]
+    fn from(error: Error) -> Self {
+        Self(Box::new(error))
+    }
+}
+
+impl de::Error for Flaw {
+    fn custom<T>(_: T) -> Self {
+        Error::SerdeDeCustom.into()
+    }
+}
 
 pub(super) struct Decoder<'de> {
     pub(super) rest: &'de [u8],
@@ -58,17 +79,17 @@ impl<'de> Decoder<'de> {
     #[inline(always)]
     fn bytes(&mut self) -> Result<&'de [u8]> {
         let len: usize = self.number()?;
-        self.rest.split_off(..len).ok_or(Error::DeserializeUnexpectedEnd)
+        Ok(self.rest.split_off(..len).ok_or(Error::DeserializeUnexpectedEnd)?)
     }
 
     #[inline(always)]
     fn text(&mut self) -> Result<&'de str> {
-        str::from_utf8(self.bytes()?).map_err(|_| Error::DeserializeBadUtf8)
+        str::from_utf8(self.bytes()?).map_err(|_| Error::DeserializeBadUtf8.into())
     }
 
     #[inline(always)]
     fn flag(&mut self, otherwise: Error) -> Result<bool> {
-        self.array().and_then(|[byte]| if byte < 2 { Ok(byte == 1) } else { Err(otherwise) })
+        self.array().and_then(|[byte]| if byte < 2 { Ok(byte == 1) } else { Err(otherwise.into()) })
     }
 
     fn by_postcard<T: Deserialize<'de>>(&mut self) -> Result<T> {
@@ -80,7 +101,7 @@ impl<'de> Decoder<'de> {
     /// A type can hold itself only through an option, an enum, a sequence or a map.
     #[inline(always)]
     fn descend(&self) -> Result<()> {
-        if stack_position() < self.stack_floor { Err(TOO_DEEP) } else { Ok(()) }
+        if stack_position() < self.stack_floor { Err(TOO_DEEP.into()) } else { Ok(()) }
     }
 
     #[inline]
@@ -99,7 +120,7 @@ fn long_number<'de, T: TryFrom<u64> + Deserialize<'de>>(
     let longest = (8 * size_of::<T>()).div_ceil(7);
     let quick = varint::decode(bytes).filter(|&(_, len)| len <= longest);
     let quick = quick.and_then(|(value, len)| Some((value.try_into().ok()?, &bytes[len..])));
-    quick.map_or_else(|| postcard::take_from_bytes(bytes), Ok)
+    quick.map_or_else(|| Ok(postcard::take_from_bytes(bytes)?), Ok)
 }
 
 #[inline(always)]
@@ -128,7 +149,7 @@ macro_rules! scalars {
 macro_rules! not_in_the_format {
     ($($method:ident)*) => {$(
         fn $method<V: Visitor<'de>>(self, _: V) -> Result<V::Value> {
-            Err(Error::WontImplement)
+            Err(Error::WontImplement.into())
         }
     )*};
 }
@@ -136,7 +157,7 @@ macro_rules! not_in_the_format {
 type Names = &'static [&'static str];
 
 impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
-    type Error = Error;
+    type Error = Flaw;
 
     scalars! {
         deserialize_bool => |from| visit_bool(from.flag(Error::DeserializeBadBool)?);
@@ -233,19 +254,19 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
 }
 
 impl<'de> EnumAccess<'de> for &mut Decoder<'de> {
-    type Error = Error;
+    type Error = Flaw;
     type Variant = Self;
 
     #[inline]
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self)> {
         self.descend()?;
         let index: u32 = self.number()?;
-        Ok((seed.deserialize(index.into_deserializer())?, self))
+        Ok((seed.deserialize(IntoDeserializer::<Flaw>::into_deserializer(index))?, self))
     }
 }
 
 impl<'de> VariantAccess<'de> for &mut Decoder<'de> {
-    type Error = Error;
+    type Error = Flaw;
 
     #[inline]
     fn unit_variant(self) -> Result<()> {
@@ -274,7 +295,7 @@ struct Elements<'a, 'de> {
 }
 
 impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
-    type Error = Error;
+    type Error = Flaw;
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
@@ -292,7 +313,7 @@ impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
 }
 
 impl<'de> MapAccess<'de> for Elements<'_, 'de> {
-    type Error = Error;
+    type Error = Flaw;
 
     #[inline]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {

@@ -11,8 +11,8 @@ use super::varint;
 pub(crate) trait Sink {
     fn put(&mut self, bytes: &[u8]) -> Result<()>;
 
-    /// Appends the first `len` bytes of `block`, by a copy of fixed size.
-    fn put_start(&mut self, block: [u8; 16], len: usize) -> Result<()>;
+    /// Appends the low `len` bytes of `block`, by a copy of fixed size.
+    fn put_low(&mut self, block: u128, len: usize) -> Result<()>;
 }
 
 impl Sink for Writer<'_> {
@@ -22,8 +22,8 @@ impl Sink for Writer<'_> {
     }
 
     #[inline(always)]
-    fn put_start(&mut self, block: [u8; 16], len: usize) -> Result<()> {
-        self.write_start(block, len).map_err(|_| Error::SerializeBufferFull)
+    fn put_low(&mut self, block: u128, len: usize) -> Result<()> {
+        self.write_low(block, len).map_err(|_| Error::SerializeBufferFull)
     }
 }
 
@@ -35,9 +35,9 @@ impl Sink for Vec<u8> {
     }
 
     #[inline(always)]
-    fn put_start(&mut self, block: [u8; 16], len: usize) -> Result<()> {
+    fn put_low(&mut self, block: u128, len: usize) -> Result<()> {
         let end = self.len() + len;
-        self.extend_from_slice(&block);
+        self.extend_from_slice(&block.to_le_bytes());
         self.truncate(end);
         Ok(())
     }
@@ -53,7 +53,7 @@ impl<S: Sink> Encoder<'_, S> {
 
     fn long_number(&mut self, value: u64) -> Result<()> {
         let (block, len) = varint::encode(value);
-        self.0.put_start(block, len)
+        self.0.put_low(block, len)
     }
 
     #[inline(always)]

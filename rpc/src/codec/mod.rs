@@ -9,7 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use verbline_core::{Blob, DecodeError, EncodeError, Writer};
 
 use self::{
-    decoder::{Decoder, EMPTY_ELEMENTS, STACK, TOO_DEEP, TOO_MANY},
+    decoder::{Decoder, EMPTY_ELEMENTS, Flaw, STACK, TOO_DEEP, TOO_MANY},
     encoder::{Encoder, SKIPPED, Sink},
 };
 use crate::field::Fields;
@@ -56,7 +56,7 @@ fn unencodable(error: Error) -> EncodeError {
 }
 
 #[cold]
-fn undecodable(error: Error) -> DecodeError {
+fn undecodable(Flaw(error): Flaw) -> DecodeError {
     DecodeError(explain(&error))
 }
 
@@ -142,7 +142,7 @@ mod tests {
             fn agree<T: DeserializeOwned + PartialEq>(bytes: &[u8]) -> bool {
                 let mut decoder = Decoder::new(bytes);
                 let ours = T::deserialize(&mut decoder).map(|value| (value, decoder.rest));
-                ours == postcard::take_from_bytes(bytes)
+                ours.map_err(|Flaw(error)| *error) == postcard::take_from_bytes(bytes)
             }
             prop_assert!(agree::<u16>(&bytes) && agree::<i32>(&bytes) && agree::<u64>(&bytes));
         }

@@ -4,9 +4,9 @@ const MORE: u64 = 0x8080_8080_8080_8080;
 /// Those of up to this many bytes take the quick way.
 const WORD: usize = size_of::<u64>();
 
-/// The bytes of `value` at the start of a block, and how many they are.
+/// The bytes of `value` at the low end of a block, and how many they are.
 #[inline]
-pub(super) fn encode(value: u64) -> ([u8; 2 * WORD], usize) {
+pub(super) fn encode(value: u64) -> (u128, usize) {
     let len = (value | 1).ilog2() as usize / 7 + 1;
     let mut low = value & 0x0fff_ffff | (value & 0x00ff_ffff_f000_0000) << 4;
     low = low & 0x0000_3fff_0000_3fff | (low & 0x0fff_c000_0fff_c000) << 2;
@@ -16,7 +16,7 @@ pub(super) fn encode(value: u64) -> ([u8; 2 * WORD], usize) {
         // The top bit is both the ninth byte's mark and the whole of the tenth.
         _ => (low | MORE, value >> 56 | value >> 63 << 8),
     };
-    ((u128::from(high) << 64 | u128::from(low)).to_le_bytes(), len)
+    (u128::from(high) << 64 | u128::from(low), len)
 }
 
 /// The integer at the start of `bytes` and its length, unless it is near their end or malformed.
@@ -47,7 +47,7 @@ mod tests {
             |bit: u32| [(1_u64 << bit) - 1, 1_u64 << bit, 0xa5c3_96e1_7b2d_48f1_u64 >> (63 - bit)];
         for value in (0..64).flat_map(around).chain([u64::MAX]) {
             let (expected, (block, len)) = (postcard::to_stdvec(&value).unwrap(), encode(value));
-            assert_eq!(block[..len], expected);
+            assert_eq!(block.to_le_bytes()[..len], expected);
             assert_eq!(decode(&[&expected[..], &[0xff; 9]].concat()), Some((value, len)));
         }
     }

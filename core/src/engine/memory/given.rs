@@ -128,6 +128,9 @@ impl State {
         else {
             return;
         };
+        if unmapped.is_empty() {
+            return;
+        }
         let memory = &self.hub.memory;
         let mut file = |name: u64| {
             let link = link.filter(|_| files.len() < MOST_FILES || files.contains_key(&name))?;
