@@ -78,25 +78,26 @@ impl Pool {
     }
 }
 
-/// How much of `len` bytes to copy at a time. Above 2 KiB glibc uses `rep movsb`, which AMD's Zen 3
-/// runs ten times slower between addresses that are not aligned alike.
-#[inline]
-pub(crate) fn copy_step(from: usize, to: usize, len: usize) -> usize {
-    if (from ^ to).is_multiple_of(32) { len.max(1) } else { 2048 }
-}
+/// Above this glibc copies with `rep movsb`, which AMD's Zen 3 runs ten times slower between
+/// addresses that nearly match within a page, as those of two long buffers do.
+pub(crate) const COPY_STEP: usize = 2048;
 
 /// Appends many bytes.
 pub(crate) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
     buffer.reserve(bytes.len());
-    let step = copy_step(bytes.as_ptr().addr(), buffer.as_ptr_range().end.addr(), bytes.len());
-    bytes.chunks(step).for_each(|chunk| buffer.extend_from_slice(chunk));
+    bytes.chunks(COPY_STEP).for_each(|chunk| buffer.extend_from_slice(chunk));
 }
 
-/// Copies many bytes, as fast wherever they lie.
+/// Copies any number of bytes, as fast wherever they lie.
+#[inline(always)]
 pub fn copy(to: &mut [u8], from: &[u8]) {
-    assert_eq!(to.len(), from.len());
-    let step = copy_step(from.as_ptr().addr(), to.as_ptr().addr(), from.len());
-    to.chunks_mut(step).zip(from.chunks(step)).for_each(|(to, from)| to.copy_from_slice(from));
+    #[inline(never)]
+    fn in_steps(to: &mut [u8], from: &[u8]) {
+        assert_eq!(to.len(), from.len());
+        let steps = to.chunks_mut(COPY_STEP).zip(from.chunks(COPY_STEP));
+        steps.for_each(|(to, from)| to.copy_from_slice(from));
+    }
+    if from.len() <= COPY_STEP { to.copy_from_slice(from) } else { in_steps(to, from) }
 }
 
 impl Shelves {

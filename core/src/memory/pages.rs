@@ -217,7 +217,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             copy(from.add(len - tail), to.add(len - tail), tail);
         };
     }
-    let step = crate::buffer::copy_step(from.addr(), to.addr(), len);
+    let match_within_a_page = (from.addr() ^ to.addr()).is_multiple_of(4096);
+    let step = if match_within_a_page { len.max(1) } else { crate::buffer::COPY_STEP };
     for at in (0..len).step_by(step) {
         // SAFETY: this is a part of the caller's ranges.
         unsafe { memcpy(to.add(at).cast(), from.add(at).cast(), step.min(len - at)) };

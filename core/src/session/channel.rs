@@ -175,7 +175,7 @@ impl Channel {
                     let (to_head, to_body) = to.split_at_mut(head.len());
                     // The body first. It was just written, so loading it waits for all earlier stores,
                     // and one to the packet would miss the cache.
-                    to_body.copy_from_slice(body);
+                    crate::buffer::copy(to_body, body);
                     to_head.copy_from_slice(head);
                 },
             );
