@@ -215,12 +215,12 @@ impl<'e> Pacer<'e> {
         let dozing = !turn.busy && (self.idle_since.is_none() && !self.busy || self.spin.is_zero());
         if done
             || dozing
+            // A pause lasts as long as the other tasks like, so the timers run before each.
+            || turn.woke_others
             || self.empty_turns >= TURNS_PER_CLOCK_READ
             || self.jobs >= JOBS_PER_CLOCK_READ
         {
             self.look_at_clock(done || dozing, turn.woke_others)
-        } else if turn.woke_others {
-            Next::Pause
         } else {
             Next::Turn
         }
