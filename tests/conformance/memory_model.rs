@@ -306,6 +306,9 @@ pub async fn regions_let_go_of_a_removed_device(rig: &Rig) {
 
     // The session resumes on what is now another adapter.
     bench.hosts[1].device(0).restore();
+    // An atomic that is posted on the old link would rightly have an unknown outcome.
+    let nodes = [&bench.ends.server, &bench.ends.client];
+    until("it has resumed", || nodes.iter().all(|node| node.stats().links_replaced > 0)).await;
     assert_eq!(remote.fetch_add(0, 1).await.unwrap(), 2);
     round_trip(&remote, 1000).await;
     bench.finish().await;
